@@ -1,0 +1,1 @@
+"""GGUF surgery and model packaging."""
