@@ -1,0 +1,5 @@
+"""`python -m gguf_graft`, the same as `graft`."""
+
+from gguf_graft.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,88 @@
+"""The `graft` command: the list of commands, and the one place where errors become exit codes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from gguf_graft.cli import output
+from gguf_graft.errors import CheckFailed, GraftError
+
+EXIT_CHECK_FAILED = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+EXIT_BROKEN_PIPE = 141
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        output.line(f"graft {version('gguf-graft')}")
+        raise typer.Exit
+
+
+def _root(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """GGUF surgery: graft a multi-token-prediction head onto a model, serve it, prove the result.
+
+    Exit codes: 0 done, 1 a check failed, 2 bad input or usage, 130 interrupted.
+    """
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def build_app() -> typer.Typer:
+    """The application. Command modules import what they need only when a command runs."""
+    app = typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback(invoke_without_command=True)(_root)
+    # One `module.register(app)` for each command module, in the order of --help.
+    return app
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit code."""
+    args = list(sys.argv[1:] if argv is None else argv)
+    as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
+    output.begin()
+
+    def fail(code: int, kind: str, message: str, hint: str = "") -> int:
+        output.print_error(kind, message, hint, as_json)
+        return code
+
+    try:
+        code = build_app()(args, prog_name="graft", standalone_mode=False) or 0
+    except GraftError as error:
+        code = EXIT_CHECK_FAILED if isinstance(error, CheckFailed) else EXIT_BAD_INPUT
+        return fail(code, type(error).__name__, error.message, error.hint)
+    except typer.TyperException as error:
+        command = getattr(getattr(error, "ctx", None), "command_path", "graft")
+        hint = f"See `{command} --help`."
+        return fail(EXIT_BAD_INPUT, "UsageError", error.format_message(), hint)
+    except (KeyboardInterrupt, typer.Abort):
+        code = EXIT_INTERRUPTED
+    except SystemExit as stop:
+        # typer answers a closed pipe with exit 1, which here would mean that a check failed.
+        if not isinstance(stop.__context__, BrokenPipeError):
+            raise
+        return EXIT_BROKEN_PIPE
+    except OSError as error:
+        where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str) else ""
+        hint = "Check the path, its permissions and the free space."
+        return fail(EXIT_BAD_INPUT, "OSError", f"{where}{error.strerror or error}", hint)
+    if code == EXIT_INTERRUPTED:
+        return fail(code, "Interrupted", "interrupted")
+    return int(code)

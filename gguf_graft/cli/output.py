@@ -1,0 +1,152 @@
+"""What commands print: results on stdout, progress and errors on stderr, file text made inert."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import io
+import json
+import math
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Annotated
+
+import typer
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
+
+# Control codes, line separators, bidirectional overrides, and the surrogates that stand for
+# bytes which are not UTF-8.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_LOG_INTERVAL = 10.0
+
+_json_printed = False
+
+
+def begin() -> None:
+    """Prepare for one command: a stream that cannot encode a character escapes it."""
+    global _json_printed
+    _json_printed = False
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _escape(match: re.Match[str]) -> str:
+    code = ord(match[0])
+    if 0xDC80 <= code <= 0xDCFF:
+        return f"\\x{code - 0xDC00:02x}"
+    return match[0].encode("unicode_escape").decode()
+
+
+def safe(text: object) -> str:
+    """`text` on one line, with everything that a terminal would act on spelled out."""
+    return _UNSAFE.sub(_escape, str(text))
+
+
+def line(text: object = "") -> None:
+    """Print one line of a result."""
+    print(safe(text), flush=True)
+
+
+def block(text: str, indent: str = "") -> None:
+    """Print several lines of a result, such as a model's reply."""
+    for part in text.expandtabs(4).split("\n"):
+        line(indent + part)
+
+
+def note(text: object) -> None:
+    """Print one line that is not part of the result."""
+    print(safe(text), file=sys.stderr, flush=True)
+
+
+def table(rows: Iterable[Sequence[object]], align: str = "") -> None:
+    """Print aligned columns; `align` holds `<` or `>` for each, and defaults to `<`."""
+    cells = [[safe(cell) for cell in row] for row in rows]
+    columns = range(max(map(len, cells), default=0))
+    widths = [max(len(row[i]) for row in cells if i < len(row)) for i in columns]
+    sides = align.ljust(len(widths), "<")
+    for row in cells:
+        line("  ".join(f"{cell:{sides[i]}{widths[i]}}" for i, cell in enumerate(row)).rstrip())
+
+
+def size(count: float) -> str:
+    """A byte count in decimal units."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if abs(count) >= scale:
+            return f"{count / scale:.2f} {unit}"
+    return f"{count:.0f} B"
+
+
+def jsonable(value: object) -> object:
+    """Dataclasses, paths, enums and containers as strict JSON values; NaN becomes null."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {f.name: jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
+    if isinstance(value, enum.Enum):
+        return jsonable(value.value)
+    if isinstance(value, Mapping):
+        return {jsonable(str(key)): jsonable(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [jsonable(item) for item in value]
+    if isinstance(value, (str, os.PathLike)):
+        return _SURROGATE.sub(_escape, os.fspath(value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def print_json(result: object) -> None:
+    """Print the command's one JSON object."""
+    global _json_printed
+    _json_printed = True
+    print(json.dumps(jsonable(result), indent=2), flush=True)
+
+
+def print_error(kind: str, message: str, hint: str, as_json: bool) -> None:
+    """Print a cause and a hint; under --json also as the one object, unless that is out."""
+    first, *rest = message.split("\n")
+    note(f"error: {first}")
+    for more in rest:
+        note(f"  {more}")
+    if hint:
+        note(f"hint: {hint}")
+    if as_json and not _json_printed:
+        print_json({"error": {"kind": kind, "message": message, "hint": hint}})
+
+
+@contextmanager
+def progress(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Yield `update(done, total)`: a bar on a terminal, otherwise a line every ten seconds."""
+    if not sys.stderr.isatty():
+        last = time.monotonic()
+
+        def log(done: int, total: int) -> None:
+            nonlocal last
+            if time.monotonic() - last >= _LOG_INTERVAL:
+                last = time.monotonic()
+                amounts = (size(done), size(total)) if in_bytes else (done, total)
+                note("{}: {} of {}".format(label, *amounts))
+
+        yield log
+        return
+
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.DownloadColumn() if in_bytes else bars.MofNCompleteColumn(),
+        bars.TransferSpeedColumn() if in_bytes else bars.TimeElapsedColumn(),
+        bars.TimeRemainingColumn(),
+    )
+    console = Console(stderr=True)
+    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task(safe(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
