@@ -2,4 +2,4 @@
 
 from gguf_graft.cli.main import main
 
-raise SystemExit(main())
+main()

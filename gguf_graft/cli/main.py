@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
+from gguf_graft import __version__
 from gguf_graft.cli import output
 from gguf_graft.errors import CheckFailed, GraftError
 
@@ -20,9 +21,7 @@ EXIT_BROKEN_PIPE = 141
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
-
-        output.line(f"graft {version('gguf-graft')}")
+        output.line(f"graft {__version__}")
         raise typer.Exit
 
 
@@ -53,9 +52,9 @@ def build_app() -> typer.Typer:
     return app
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def run(argv: Sequence[str]) -> int:
     """Run one command and return its exit code."""
-    args = list(sys.argv[1:] if argv is None else argv)
+    args = list(argv)
     as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
     output.begin()
 
@@ -86,3 +85,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if code == EXIT_INTERRUPTED:
         return fail(code, "Interrupted", "interrupted")
     return int(code)
+
+
+def main() -> NoReturn:
+    """The console script."""
+    sys.exit(run(sys.argv[1:]))
