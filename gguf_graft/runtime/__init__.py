@@ -1,0 +1,1 @@
+"""Fetch, patch and build llama.cpp, and run its server."""

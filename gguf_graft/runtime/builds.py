@@ -1,0 +1,152 @@
+"""A finished build: one movable folder of programs, libraries, bindings and a manifest."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from gguf_graft.errors import InputError
+from gguf_graft.runtime import cache
+from gguf_graft.runtime.cuda import supplied_libraries
+from gguf_graft.runtime.sources import Source
+from gguf_graft.runtime.trees import sync_tree
+
+MANIFEST = "graft-build.json"
+MANIFEST_VERSION = 1
+SERVER = "llama-server.exe" if os.name == "nt" else "llama-server"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What went into a build."""
+
+    source: str
+    source_key: str
+    """Names the source with its patches applied."""
+    patches: list[str]
+    flags: list[str]
+    targets: list[str]
+    cuda_architectures: list[str]
+    cuda_release: str | None
+    processor_key: str | None
+    """Names the processor that the code is tuned to. None for a portable build."""
+
+
+@dataclass(frozen=True)
+class Build:
+    """A llama-server and what lies beside it. Only builds made by graft have a manifest."""
+
+    server: Path
+    manifest: Manifest | None = None
+
+    @property
+    def bin_dir(self) -> Path:
+        return self.server.parent
+
+    @property
+    def source_dir(self) -> Path | None:
+        """The source as it was compiled, if this machine's cache has it."""
+        if self.manifest is None:
+            return None
+        tree = Source(self.manifest.source, "", self.manifest.source_key).tree
+        return tree if tree.is_dir() else None
+
+    @property
+    def bindings_dir(self) -> Path:
+        """The folder to put on `sys.path` for the `llama_cpp` that matches these libraries."""
+        return self.bin_dir / "bindings"
+
+    @property
+    def label(self) -> str:
+        if self.manifest is None:
+            return str(self.server)
+        kind = "patched" if self.manifest.patches else "stock"
+        cards = ",".join(self.manifest.cuda_architectures)
+        return f"{kind} {self.manifest.source_key}, {f'CUDA {cards}' if cards else 'CPU'}"
+
+    def environment(self, *, invariant: bool = True) -> dict[str, str]:
+        """The environment for this build's programs, or for a Python that imports its bindings."""
+        env = dict(os.environ, LLAMA_CPP_LIB_PATH=str(self.bin_dir))
+        env.pop("GGML_CUDA_BATCH_INVARIANT", None)
+        if invariant:
+            env["GGML_CUDA_BATCH_INVARIANT"] = "1"
+
+        def prepend(name: str, *folders: Path) -> None:
+            env[name] = os.pathsep.join(filter(None, [*map(str, folders), env.get(name)]))
+
+        if self.manifest:  # LD_LIBRARY_PATH outranks the programs' own search path
+            release = self.manifest.cuda_release
+            supplied = supplied_libraries(release) if release else []
+            prepend("LD_LIBRARY_PATH", self.bin_dir, *supplied)
+        prepend("PYTHONPATH", self.bindings_dir)
+        return env
+
+
+def open_build(path: str | Path) -> Build:
+    """The build at `path`: a llama-server, its folder, or the folder above its `bin`."""
+    given = Path(path).expanduser()
+    if not given.exists():
+        given = Path(shutil.which(path) or given)
+    for server in (given, given / SERVER, given / "bin" / SERVER):
+        if server.is_file():
+            if not os.access(server, os.X_OK):
+                raise InputError(
+                    f"{server} is not executable",
+                    "--server takes llama-server or its folder. If this is it, `chmod +x` it.",
+                )
+            server = server.resolve()
+            return Build(server, read_manifest(server.parent))
+    raise InputError(
+        f"there is no llama-server at {path}",
+        "--server takes llama-server or its folder; `graft build-fork` makes one.",
+    )
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST
+    if not path.is_file():
+        return None
+    try:
+        fields = json.loads(path.read_bytes())
+        if fields["format_version"] > MANIFEST_VERSION:
+            raise InputError(f"{path} was written by a newer graft", "Upgrade graft.")
+        return Manifest(**{name: fields[name] for name in Manifest.__dataclass_fields__})
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged", "Delete it and run `graft build-fork`.") from error
+
+
+def cached_builds() -> list[Build]:
+    """The usable builds in the cache, newest first."""
+    found = []
+    manifests = (cache.home() / "builds").glob(f"*/{MANIFEST}")
+    for path in sorted(manifests, key=lambda path: -path.stat().st_mtime_ns):
+        try:
+            found.append(open_build(path.parent))
+        except InputError:
+            continue
+    return found
+
+
+def publish(folder: Path, outputs: Iterable[Path], source: Source, manifest: Manifest) -> Build:
+    """Copy a compile's outputs to `folder`. The manifest goes last, and marks it as finished.
+
+    Files are renamed into place, because a server may be running from this folder.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    scratch = folder / ".partial"
+    for output in outputs:
+        versions = output.parent.glob(f"{output.name.split('.')[0]}.*")
+        for file in {output, *(file for file in versions if file.resolve() == output.resolve())}:
+            scratch.unlink(missing_ok=True)
+            shutil.copy(file, scratch, follow_symlinks=False)
+            scratch.replace(folder / file.name)
+    build = Build(folder / SERVER, manifest)
+    if source.bindings.is_dir():
+        sync_tree(source.bindings, build.bindings_dir / "llama_cpp")
+    scratch.write_text(
+        json.dumps({"format_version": MANIFEST_VERSION, **asdict(manifest)}, indent=2)
+    )
+    scratch.replace(folder / MANIFEST)
+    return build
