@@ -1,0 +1,97 @@
+"""Turn the series in patches/ into a git working tree, and that tree back into the series.
+
+python tools/refresh_patches.py checkout TREE   # the pinned source, then one commit a patch
+python tools/refresh_patches.py export TREE     # the commits since the tag `upstream`
+"""
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from gguf_graft import assets
+from gguf_graft.errors import CheckFailed, GraftError, InputError
+from gguf_graft.runtime import programs
+from gguf_graft.runtime.patches import read_series
+from gguf_graft.runtime.sources import fetch_source
+from gguf_graft.runtime.trees import sync_tree
+
+BASE = "upstream"
+COMMITTER = ("-c", "user.name=graft maintainers", "-c", "user.email=maintainers@graft.invalid")
+
+
+def git(tree: Path, *arguments: str | Path, hint: str = "") -> str:
+    ok, output = programs.git(tree, *COMMITTER, *arguments)
+    if not ok:
+        cause = programs.telling_line(output, "Patch failed", "fatal:", "error:")
+        raise InputError(f"git {arguments[0]} failed in {tree}: {cause}", hint)
+    return output
+
+
+def checkout(tree: Path, patches: Path, source: str | None) -> None:
+    if tree.exists() and any(tree.iterdir()):
+        raise InputError(f"{tree} is not empty", "Name a new folder.")
+    series = read_series(patches)
+    sync_tree(fetch_source(source).tree, tree)
+    git(tree, "init", "--quiet")
+    git(tree, "add", "--all", "--force")
+    git(tree, "commit", "--quiet", "--message", BASE)
+    git(tree, "tag", BASE)
+    hint = "Resolve it there, run `git am --continue`, then export."
+    git(tree, "am", "--3way", "--keep-cr", *(patches / patch.name for patch in series), hint=hint)
+    print(f"{tree}: {len(series)} commits on the tag {BASE}")
+
+
+def export(tree: Path, patches: Path, check: bool) -> None:
+    hint = f"Give a tree with the tag `{BASE}`, as made by `checkout`."
+    git(tree, "rev-parse", "--verify", f"refs/tags/{BASE}", hint=hint)
+    if any(tree.glob(".git/rebase-*")):
+        raise InputError(f"{tree} is halfway through a rebase or `git am`", "Finish that first.")
+    if git(tree, "status", "--porcelain").strip():
+        print(f"note: uncommitted changes in {tree} are left out", file=sys.stderr)
+    with tempfile.TemporaryDirectory() as scratch:
+        # Nothing that varies between clones goes in, so an unchanged patch keeps its bytes.
+        style = ("--zero-commit", "--no-signature", "--no-numbered", "--abbrev=7")
+        git(tree, "format-patch", *style, "--output-directory", scratch, f"refs/tags/{BASE}")
+        new = {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
+    if not new:
+        raise InputError(f"{tree} has no commits since {BASE}", "Commit your changes first.")
+    old = {file.name: file.read_bytes() for file in patches.glob("*.patch")}
+    changed = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
+    if check and changed:
+        raise CheckFailed(f"out of date: {', '.join(changed)}", "Export without --check.")
+    patches.mkdir(exist_ok=True)
+    for name in changed:
+        if name in new:
+            (patches / name).write_bytes(new[name])
+        else:
+            (patches / name).unlink()
+        print("wrote" if name in new else "removed", name)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("action", choices=["checkout", "export"])
+    parser.add_argument("tree", type=Path)
+    parser.add_argument("--patches", type=Path, default=assets.PATCHES, help="the series' folder")
+    parser.add_argument("--source", help="checkout: ARCHIVE, DIR or GIT_URL@REV, for a new pin")
+    parser.add_argument("--check", action="store_true", help="export: only compare")
+    options = parser.parse_args()
+    os.environ["GIT_CONFIG_GLOBAL"] = os.devnull  # personal settings would change the format
+    tree, patches = options.tree.resolve(), options.patches.resolve()
+    try:
+        if options.action == "checkout":
+            checkout(tree, patches, options.source)
+        else:
+            export(tree, patches, options.check)
+    except GraftError as error:
+        print(f"error: {error.message}\nhint: {error.hint}", file=sys.stderr)
+        return 1 if isinstance(error, CheckFailed) else 2
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
