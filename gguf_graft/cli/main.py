@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gguf_graft import __version__
-from gguf_graft.cli import fork, output
+from gguf_graft.cli import fork, measure, output, serve
 from gguf_graft.errors import CheckFailed, GraftError
 
 EXIT_CHECK_FAILED = 1
@@ -50,6 +50,8 @@ def build_app() -> typer.Typer:
     app.callback(invoke_without_command=True)(_root)
     # One `module.register(app)` for each command module, in the order of --help.
     fork.register(app)
+    serve.register(app)
+    measure.register(app)
     return app
 
 

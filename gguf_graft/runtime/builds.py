@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
@@ -10,12 +11,16 @@ from pathlib import Path
 from gguf_graft.errors import InputError
 from gguf_graft.runtime import cache
 from gguf_graft.runtime.cuda import supplied_libraries
+from gguf_graft.runtime.documents import parse_json, read_document
+from gguf_graft.runtime.programs import capture
 from gguf_graft.runtime.sources import Source
 from gguf_graft.runtime.trees import sync_tree
 
 MANIFEST = "graft-build.json"
 MANIFEST_VERSION = 1
 SERVER = "llama-server.exe" if os.name == "nt" else "llama-server"
+
+_INVARIANT = "GGML_CUDA_BATCH_INVARIANT"  # the fork honours it on the CPU too
 
 
 @dataclass(frozen=True)
@@ -66,12 +71,17 @@ class Build:
         cards = ",".join(self.manifest.cuda_architectures)
         return f"{kind} {self.manifest.source_key}, {f'CUDA {cards}' if cards else 'CPU'}"
 
+    def devices(self) -> list[str]:
+        """The accelerators that this build finds here. Without any, it computes on the CPU."""
+        listing = capture([self.server, "--list-devices"], env=self.environment(), timeout=120)[1]
+        pattern = r"^  (\w+: .*?) \(\d+ MiB"
+        return re.findall(pattern, listing.partition("Available devices:")[2], re.MULTILINE)
+
     def environment(self, *, invariant: bool = True) -> dict[str, str]:
         """The environment for this build's programs, or for a Python that imports its bindings."""
         env = dict(os.environ, LLAMA_CPP_LIB_PATH=str(self.bin_dir))
-        env.pop("GGML_CUDA_BATCH_INVARIANT", None)
-        if invariant:
-            env["GGML_CUDA_BATCH_INVARIANT"] = "1"
+        env.pop(_INVARIANT, None)
+        env |= mode_variables(invariant=invariant)
 
         def prepend(name: str, *folders: Path) -> None:
             env[name] = os.pathsep.join(filter(None, [*map(str, folders), env.get(name)]))
@@ -82,6 +92,11 @@ class Build:
             prepend("LD_LIBRARY_PATH", self.bin_dir, *supplied)
         prepend("PYTHONPATH", self.bindings_dir)
         return env
+
+
+def mode_variables(*, invariant: bool) -> dict[str, str]:
+    """Off is unset, not 0: other forks only test whether the variable exists."""
+    return {_INVARIANT: "1"} if invariant else {}
 
 
 def open_build(path: str | Path) -> Build:
@@ -108,13 +123,10 @@ def read_manifest(folder: Path) -> Manifest | None:
     path = folder / MANIFEST
     if not path.is_file():
         return None
-    try:
-        fields = json.loads(path.read_bytes())
-        if fields["format_version"] > MANIFEST_VERSION:
-            raise InputError(f"{path} was written by a newer graft", "Upgrade graft.")
-        return Manifest(**{name: fields[name] for name in Manifest.__dataclass_fields__})
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged", "Delete it and run `graft build-fork`.") from error
+    hint = "Delete it and run `graft build-fork`."
+    return read_document(
+        path, parse_json, Manifest, kind="a build's manifest", version=MANIFEST_VERSION, hint=hint
+    )
 
 
 def cached_builds() -> list[Build]:

@@ -129,6 +129,13 @@ def find_build(*, stock: bool = False) -> Build | None:
     return next(iter(on_card + on_cpu), None)
 
 
+def existing_build(server: str | Path | None = None, *, stock: bool = False) -> Build | None:
+    """The build at `server`, else the best one in the cache."""
+    if server is not None and stock:
+        raise InputError("--stock and --server exclude each other", "Give one of them.")
+    return find_build(stock=stock) if server is None else open_build(server)
+
+
 def choose_build(
     server: str | Path | None = None,
     *,
@@ -136,15 +143,14 @@ def choose_build(
     observer: Observer = SILENT,
 ) -> Build:
     """The build at `server`, else the best one in the cache, else a new one."""
-    if server is not None:
-        if stock:
-            raise InputError("--stock and --server exclude each other", "Give one of them.")
-        return open_build(server)
-    build = find_build(stock=stock)
+    build = existing_build(server, stock=stock)
     if build is None:
         observer.note("There is no build for this machine yet; making one, which takes a while")
         return build_fork(stock=stock, observer=observer)
-    if build.manifest and not build.manifest.cuda_release and machine.card_architectures():
+    if build.manifest and build.manifest.cuda_release:
+        if not build.devices():
+            observer.note("Running on the CPU: this CUDA build finds no card that it can use")
+    elif build.manifest and machine.card_architectures():
         observer.note("Running on the CPU: `graft build-fork` makes a build for your card")
     return build
 

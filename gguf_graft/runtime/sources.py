@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import sys
 import tarfile
 import zipfile
 import zlib
@@ -12,15 +11,11 @@ from pathlib import Path
 from gguf_graft import assets
 from gguf_graft.errors import BuildError, InputError
 from gguf_graft.runtime import cache
+from gguf_graft.runtime.documents import parse_toml
 from gguf_graft.runtime.index import download_source_archive
 from gguf_graft.runtime.observer import SILENT, Observer
 from gguf_graft.runtime.programs import git, telling_line
 from gguf_graft.runtime.trees import sync_tree, tree_key
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 # An optional @REV follows the repository's path; an @ before the path belongs to a login.
 _GIT_URL = re.compile(r"(?P<url>(?:[\w+]+://[^/]*/|[\w.-]+@[\w.-]+:)[^@]+)(?:@(?P<rev>[^-].*))?")
@@ -69,7 +64,7 @@ class Source:
 
 
 def read_pin() -> Pin:
-    pin = tomllib.loads((assets.PATCHES / "upstream.toml").read_text(encoding="utf-8"))
+    pin = parse_toml((assets.PATCHES / "upstream.toml").read_text(encoding="utf-8"))
     return Pin(pin["package"], pin["version"], pin["sha256"])
 
 

@@ -1,0 +1,1 @@
+"""A server or a built library in, a typed report out."""

@@ -1,0 +1,64 @@
+"""Whether a server drafts, and whether its drafts are any good."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gguf_graft.measure.verdict import Failure
+from gguf_graft.runtime.client import Client
+
+# A working head gets its first token right at half of the steps or more.
+_DEAD_BELOW = 0.1
+
+
+@dataclass(frozen=True)
+class Drafts:
+    """Of `generated` tokens, `accepted` came from the `drafted` ones."""
+
+    generated: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+    @classmethod
+    def from_timings(cls, timings: Mapping[str, Any]) -> "Drafts":
+        names = ("predicted_n", "draft_n", "draft_n_accepted")
+        return cls(*(int(timings.get(name) or 0) for name in names))
+
+    @classmethod
+    def total(cls, parts: Iterable["Drafts"]) -> "Drafts":
+        counts = [(part.generated, part.drafted, part.accepted) for part in parts]
+        return cls(*map(sum, zip(*counts, strict=True)))
+
+    @property
+    def acceptance(self) -> float | None:
+        return self.accepted / self.drafted if self.drafted else None
+
+    def failure(self) -> Failure | None:
+        """For a server that should be drafting."""
+        if not self.drafted:
+            return Failure(
+                "not-drafting",
+                "not drafting: the server reported no drafts",
+                "Serve a model with a head, on a build with MTP: `graft serve` does both.",
+            )
+        # Counted by step, because most of a long draft is rejected even from a good head.
+        steps = min(self.drafted, max(1, self.generated - self.accepted))
+        if self.accepted < _DEAD_BELOW * steps:
+            return Failure(
+                "dead-head",
+                f"dead head: {self.accepted} of {self.drafted} drafts were accepted",
+                "The head is damaged or is another model's; `graft merge --replace` swaps it.",
+            )
+        return None
+
+
+def sample_drafts(client: Client) -> Drafts:
+    """Generate a few dozen tokens, to see whether drafting really runs."""
+    request = {
+        "prompt": 'def mean(values):\n    """Return the arithmetic mean of the values."""\n',
+        "n_predict": 48,
+        "temperature": 0,
+        "ignore_eos": True,
+        "cache_prompt": False,
+    }
+    return Drafts.from_timings(client.post("/completion", request, "timings")["timings"])

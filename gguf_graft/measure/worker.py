@@ -1,0 +1,116 @@
+"""The jobs that run in the child process. Each reports as lines of JSON on stdout."""
+
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gguf_graft.measure.bits import compare_bits
+from gguf_graft.measure.decoder import MAX_WIDTH, Decoder, Engine, Logits
+from gguf_graft.measure.prompts import filler
+
+Events = Iterator[dict[str, Any]]
+
+_PASSES = 3  # all are compared; the first, which warms up, is not timed
+
+
+def margin(engine: Engine, prompt: list[int], shared: list[int], plain: int, other: int) -> Events:
+    with engine.sequence(len(prompt) + len(shared) + MAX_WIDTH) as decoder:
+        decoder.prefill(prompt, like_server=True)
+        for token in shared:
+            decoder.decode([token])
+        logits = decoder.logits().astype(np.float64)
+    weights = np.exp(logits - logits.max())
+    yield {
+        "context": engine.text([*prompt, *shared][-12:]),
+        "plain_text": engine.text([plain]),
+        "other_text": engine.text([other]),
+        "logits": logits[plain] - logits[other],
+        "plain_probability": weights[plain] / weights.sum(),
+        "other_probability": weights[other] / weights.sum(),
+    }
+
+
+def numerics(engine: Engine, depths: list[int], count: int) -> Events:
+    """For each depth: one event a width, then one a width for decoding with rollbacks."""
+    text = engine.tokenize(filler(0, 400))
+    for depth in depths:
+        tokens = list(islice(cycle(text), depth + count + MAX_WIDTH))
+        prompt, rest = tokens[:depth], tokens[depth:]
+        # The reference is decoded as by a plain server, which keeps no snapshots.
+        with engine.sequence(len(tokens) + MAX_WIDTH) as decoder:
+            decoder.prefill(prompt)
+            decoder.mark()
+            reference, _ = _in_batches(decoder, rest, count, 1)
+            usable = bool(np.isfinite(reference).all() and np.ptp(reference, axis=1).all())
+            for width in range(1, MAX_WIDTH + 1):
+                differences, seconds = [], []
+                for index in range(_PASSES):
+                    decoder.return_to_mark()
+                    rows, times = _in_batches(decoder, rest, count, width)
+                    differences.append(compare_bits(reference, rows))
+                    seconds += times if index else []
+                yield {
+                    "depth": depth,
+                    "width": width,
+                    "usable": usable,
+                    "batch": asdict(max(differences, key=lambda found: found.differing_bits)),
+                    "ms": statistics.median(seconds) * 1000,
+                }
+        with engine.sequence(len(tokens) + MAX_WIDTH, snapshots=MAX_WIDTH - 1) as decoder:
+            decoder.prefill(prompt)
+            decoder.mark()
+            for width in range(2, MAX_WIDTH + 1):
+                decoder.return_to_mark()
+                kept = _with_rollbacks(decoder, rest[:count], width, engine.vocab_size)
+                found = None if kept is None else asdict(compare_bits(reference, kept))
+                yield {"depth": depth, "width": width, "rollback": found}
+
+
+def _in_batches(
+    decoder: Decoder, tokens: Sequence[int], count: int, width: int
+) -> tuple[Logits, list[float]]:
+    """The logits of the first `count` tokens, from full batches only, and each batch's time."""
+    rows, times = [], []
+    for start in range(0, count, width):
+        began = time.perf_counter()
+        decoder.decode(tokens[start : start + width])
+        times.append(time.perf_counter() - began)
+        rows += [decoder.logits(row) for row in range(width)]
+    return np.stack(rows[:count]), times
+
+
+def _with_rollbacks(
+    decoder: Decoder, tokens: Sequence[int], width: int, vocab_size: int
+) -> Logits | None:
+    """Decode as with bad drafts: each batch ends in wrong tokens, which are then dropped.
+
+    The last token goes alone. None if the model cannot roll back.
+    """
+    rows: list[Logits] = []
+    lengths = cycle(range(1, width))
+    while len(rows) < len(tokens) - 1:
+        right = tokens[len(rows) : -1][: next(lengths)]
+        wrong = [(right[-1] + 1 + i) % vocab_size for i in range(width - len(right))]
+        decoder.decode([*right, *wrong])
+        rows += [decoder.logits(row) for row in range(len(right))]
+        if not decoder.roll_back(decoder.position - len(wrong)):
+            return None
+    decoder.decode(tokens[-1:])
+    return np.stack([*rows, decoder.logits()])
+
+
+def main(request_path: str) -> None:
+    request = json.loads(Path(request_path).read_bytes())
+    jobs: dict[str, Callable[..., Events]] = {"margin": margin, "numerics": numerics}
+    with os.fdopen(os.dup(1), "w") as events:
+        os.dup2(2, 1)  # whatever the library prints belongs in the log
+        for event in jobs[request["job"]](Engine(**request["engine"]), **request["arguments"]):
+            print(json.dumps(event), file=events, flush=True)

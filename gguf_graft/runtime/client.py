@@ -1,0 +1,122 @@
+"""Talking to a llama-server over HTTP."""
+
+import ipaddress
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import requests
+
+from gguf_graft.errors import InputError, ServerError
+
+# To connect, and between bytes: a long prompt on a CPU is silent for a long time.
+_TIMEOUT = (10, 3600)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Client:
+    """`url` is the server's root or its OpenAI base. The key defaults to `LLAMA_API_KEY`."""
+
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        try:
+            parts = urlsplit(url)
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError(url)
+        except ValueError:
+            hint = "Write it like http://127.0.0.1:8899."
+            raise InputError(f"{url} is not a server's address", hint) from None
+        path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
+        self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+        self.is_local = is_loopback(parts.hostname)
+        self._session = requests.Session()
+        self._session.trust_env = not self.is_local  # no proxy stands between us and ourselves
+        self._session.headers["Connection"] = "close"  # the server drops idle connections
+        if key := api_key or os.environ.get("LLAMA_API_KEY", "").split(",")[0]:
+            self._session.headers["Authorization"] = f"Bearer {key}"
+        elif parts.username:
+            self._session.auth = (parts.username, parts.password or "")
+
+    def is_healthy(self) -> bool:
+        try:
+            return self._session.get(f"{self.url}/health", timeout=5).status_code == 200
+        except requests.RequestException:
+            return False
+
+    def get(self, path: str) -> Any:
+        """The JSON at `path`, or None where the server offers none."""
+        with self._reaching():
+            response = self._session.get(self.url + path, timeout=_TIMEOUT)
+            if response.status_code in (404, 405, 501):
+                return None
+            return self._checked(response, path).json()
+
+    def post(self, path: str, body: Mapping[str, object], *needed: str) -> dict[str, Any]:
+        """The answer to `body`, which must have the `needed` fields."""
+        with self._reaching():
+            response = self._session.post(self.url + path, json=body, timeout=_TIMEOUT)
+            answer = self._checked(response, path).json()
+            if not isinstance(answer, dict) or not all(name in answer for name in needed):
+                raise ValueError(f"{path} gave no {' and '.join(needed)}")
+            return answer
+
+    def stream(self, path: str, body: Mapping[str, object]) -> Iterator[dict[str, Any]]:
+        """The server-sent events of a streamed answer, each as soon as it arrives."""
+        with (
+            self._reaching(),
+            self._session.post(self.url + path, json=body, timeout=_TIMEOUT, stream=True) as reply,
+        ):
+            for line in self._checked(reply, path).iter_lines(chunk_size=None):
+                data = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and data != b"[DONE]":
+                    event = json.loads(data)
+                    if not isinstance(event, dict):
+                        raise ValueError(f"{path} sent an event that is not an object")
+                    if "error" in event:
+                        raise self._refusal(path, _message(event), "See the server's log.")
+                    yield event
+
+    def _checked(self, response: requests.Response, path: str) -> requests.Response:
+        if response.ok:
+            return response
+        try:
+            cause = _message(response.json())
+        except ValueError:
+            cause = response.reason
+        hints = {
+            400: "If the context is too small, give the server a larger one.",
+            401: "Put the server's key in LLAMA_API_KEY.",
+            404: "Give the address of a llama-server.",
+            503: "Wait until the model has loaded.",
+        }
+        hint = hints.get(response.status_code, "See the server's log.")
+        raise self._refusal(path, f"{response.status_code} {cause}", hint)
+
+    def _refusal(self, path: str, cause: str, hint: str) -> ServerError:
+        return ServerError(f"{self.url}{path} answered: {' '.join(cause.split())[:300]}", hint)
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            message = f"{self.url} does not answer like llama-server: {error}"
+            raise ServerError(message, "Give the address of a llama-server.") from error
+        except requests.RequestException as error:
+            raise ServerError(
+                f"no answer from {self.url} ({type(error).__name__})",
+                "Check that the server is running, and its address; `graft serve` starts one.",
+            ) from error
+
+
+def _message(answer: object) -> str:
+    error = answer.get("error", answer) if isinstance(answer, dict) else answer
+    return str(error.get("message", error) if isinstance(error, dict) else error)

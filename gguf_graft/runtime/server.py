@@ -1,0 +1,121 @@
+"""A llama-server process that lives for one `with` block."""
+
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf_graft.errors import InputError, ServerError
+from gguf_graft.runtime import cache
+from gguf_graft.runtime.builds import Build
+from gguf_graft.runtime.client import Client
+from gguf_graft.runtime.diagnosis import diagnose
+from gguf_graft.runtime.programs import child
+from gguf_graft.runtime.settings import LOOPBACK, ServeSettings
+
+_LOG_TAIL = 1 << 16
+
+
+@dataclass(frozen=True)
+class Server:
+    client: Client
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+    @property
+    def base_url(self) -> str:
+        """What an OpenAI client wants."""
+        return f"{self.client.url}/v1"
+
+    def wait(self) -> None:
+        """Block while the server runs. Raises if it ends in any way but an orderly one."""
+        if self.process.wait() != 0:
+            raise self.post_mortem()
+
+    def post_mortem(self) -> ServerError:
+        with self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - _LOG_TAIL))
+            tail = file.read().decode(errors="replace")
+        return diagnose("llama-server", tail, self.process.wait(), f"The log is {self.log}.")
+
+
+def address(settings: ServeSettings, host: str, port: int) -> tuple[str, int]:
+    """Where the server will listen, since the user's own arguments may say otherwise."""
+    given = settings.given("--port") or str(port)
+    if not given.isdecimal() or int(given) > 65535:
+        raise InputError(f"{given} is not a port", "Give a number up to 65535; 0 finds a free one.")
+    return settings.given("--host") or host, int(given)
+
+
+def api_key(settings: ServeSettings) -> str | None:
+    """One of the keys that the server will ask for."""
+    if file := settings.given("--api-key-file") or os.environ.get("LLAMA_ARG_API_KEY_FILE"):
+        lines = Path(file).read_text(encoding="utf-8").splitlines()
+        return next((line for line in lines if line and not line.startswith("#")), None)
+    keys = settings.given("--api-key") or os.environ.get("LLAMA_API_KEY", "")
+    return keys.split(",")[0] or None
+
+
+def claim_port(host: str, port: int) -> int:
+    """`port` if it is free, or any free one for 0: another server must not pass for ours."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise InputError(
+            f"cannot listen on {host} port {port}: {cause}",
+            "Stop what is using it, or choose another --port or --host.",
+        ) from error
+
+
+@contextmanager
+def start_server(
+    settings: ServeSettings, build: Build, *, host: str = LOOPBACK, port: int = 0
+) -> Iterator[Server]:
+    """Run the server, healthy, until the block ends. Port 0 takes any free port.
+
+    The log is kept if the server fails, or if the port was named.
+    """
+    host, named = address(settings, host, port)
+    host = host.split(",")[0]
+    port = claim_port(host, named)
+    reach = {"0.0.0.0": LOOPBACK, "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    prefix = settings.given("--api-prefix") or ""
+    client = Client(f"http://{reach}:{port}{prefix}", api_key(settings))
+    command = [str(build.server), *settings.arguments(host, port)]
+    if settings.given("--port") and not named:
+        command += ["--port", str(port)]
+    log = cache.home() / "logs" / f"llama-server-{port}.log"
+    log.parent.mkdir(parents=True, exist_ok=True)
+    env = build.environment(invariant=settings.invariant)
+    # The server holds nothing worth saving, and a busy one is slow to heed a polite signal.
+    kill = getattr(signal, "SIGKILL", signal.SIGTERM)
+
+    with ExitStack() as stack:
+        sink = stack.enter_context(log.open("wb"))
+        try:
+            process = stack.enter_context(child(command, env=env, stdout=sink, orphan_signal=kill))
+        except OSError as error:
+            hint = "--server takes a llama-server built for this machine."
+            raise ServerError(f"cannot run {build.server}: {error.strerror}", hint) from error
+        server = Server(client, process, log)
+        while not client.is_healthy():
+            if process.poll() is not None:
+                raise server.post_mortem()
+            time.sleep(0.05)
+        try:
+            yield server
+        except ServerError as error:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(2)  # a dying server drops the connection before it exits
+                raise server.post_mortem() from error
+            raise ServerError(error.message, f"{error.hint} The log is {log}.") from error
+    if not named:
+        log.unlink(missing_ok=True)
