@@ -190,15 +190,16 @@ def main() -> None:
     random.add_argument("type", choices=ROTATED + PLAIN)
     random.add_argument("out", type=Path)
     random.add_argument("--head", action="store_true", help="add an MTP head")
-    random.add_argument("--blocks", type=int, default=BONSAI_2.blocks, help="trunk blocks")
+    random.add_argument("--blocks", type=int, default=BONSAI_2.blocks, help="at least 4")
     random.add_argument("--vocab", type=int, default=BONSAI_2.vocab, help="tokens, at least 260")
     random.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     if args.command == "sapling":
         write_sapling(args.weights, args.folder)
         return
-    if args.blocks < 1 or args.vocab < 260 or args.seed < 0:
-        parser.error("--blocks must be at least 1, --vocab at least 260 and --seed at least 0")
+    # Every fourth block is attention, and llama.cpp aborts on a model that has none.
+    if args.blocks < 4 or args.vocab < 260 or args.seed < 0:
+        parser.error("--blocks must be at least 4, --vocab at least 260 and --seed at least 0")
     shape = dataclasses.replace(BONSAI_2, blocks=args.blocks, vocab=args.vocab)
     write_random(args.out, args.type, shape, head=args.head, seed=args.seed)
 
