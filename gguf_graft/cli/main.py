@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated, NoReturn
@@ -10,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gguf_graft import __version__
-from gguf_graft.cli import fork, measure, output, serve
+from gguf_graft.cli import files, fork, heads, measure, output, serve
 from gguf_graft.errors import CheckFailed, GraftError
 
 EXIT_CHECK_FAILED = 1
@@ -49,6 +50,8 @@ def build_app() -> typer.Typer:
     )
     app.callback(invoke_without_command=True)(_root)
     # One `module.register(app)` for each command module, in the order of --help.
+    heads.register(app)
+    files.register(app)
     fork.register(app)
     serve.register(app)
     measure.register(app)
@@ -92,4 +95,5 @@ def run(argv: Sequence[str]) -> int:
 
 def main() -> NoReturn:
     """The console script."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
     sys.exit(run(sys.argv[1:]))

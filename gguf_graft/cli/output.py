@@ -17,8 +17,11 @@ from typing import Annotated
 
 import typer
 
+from gguf_graft.findings import Finding
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
+INPUT_HELP = "A path, an hf:// address, a URL, or any one shard."
 
 # Control codes, line separators, bidirectional overrides, and the surrogates that stand for
 # bytes which are not UTF-8.
@@ -64,6 +67,12 @@ def block(text: str, indent: str = "") -> None:
 def note(text: object) -> None:
     """Print one line that is not part of the result."""
     print(safe(text), file=sys.stderr, flush=True)
+
+
+def findings(found: Iterable[Finding], *, are_result: bool = False) -> None:
+    """Print findings: on stdout where they are what was asked for, otherwise on stderr."""
+    for finding in found:
+        (line if are_result else note)(f"{finding.severity}: {finding.message}")
 
 
 def table(rows: Iterable[Sequence[object]], align: str = "") -> None:

@@ -91,9 +91,13 @@ class Field:
     @cached_property
     def items(self) -> Sequence[Scalar]:
         """The decoded items; a scalar has one."""
-        count = 1 if self.count is None else self.count
+        return self.first(1 if self.count is None else self.count)
+
+    def first(self, count: int) -> Sequence[Scalar]:
+        """Up to `count` items, without decoding the rest."""
+        count = min(count, 1 if self.count is None else self.count)
         if self.type is not ValueType.STRING:
-            return struct.unpack(f"{self.order}{count}{STRUCT_CODES[self.type]}", self.raw)
+            return struct.unpack_from(f"{self.order}{count}{STRUCT_CODES[self.type]}", self.raw)
         length_at = struct.Struct(f"{self.order}Q").unpack_from
         strings, end = [], 0
         for _ in range(count):

@@ -76,7 +76,8 @@ Q2_0, PQ2_0, PTQ1_0 = BY_NAME["Q2_0"], BY_NAME["PQ2_0"], BY_NAME["PTQ1_0"]
 OLD_PQ2_0 = TensorType(Q2_0.id, "PQ2_0_OLD", PQ2_0.block_size, PQ2_0.block_bytes)
 TERNARY = (PTQ1_0, PQ2_0, Q2_0, OLD_PQ2_0)
 
-# `general.file_type` of a file that is mostly of one type.
+FILE_TYPE_KEY = "general.file_type"
+# Its value in a file that is mostly of one type.
 FILE_TYPES = {"F32": 0, "F16": 1, "Q4_0": 2, "Q8_0": 7, "Q2_0": 41, "PQ2_0": 141, "PTQ1_0": 143}
 
 

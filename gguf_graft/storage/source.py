@@ -18,6 +18,10 @@ CHUNK = 1 << 20
 _ADDRESS = re.compile(r"[a-z][a-z0-9+.-]+://|(www\.)?(huggingface|hf)\.co/", re.IGNORECASE)
 
 
+class TransferError(InputError):
+    """A server kept failing. What has been fetched so far is still good."""
+
+
 class Source(ABC):
     """A fixed run of bytes. One that changes while it is in use raises InputError."""
 
@@ -45,8 +49,8 @@ class LocalSource(Source):
 
     path: Path
 
-    def __init__(self, path: Path, name: str | None = None) -> None:
-        self.path, self.label, self.name = path, str(path), name or path.name
+    def __init__(self, path: Path) -> None:
+        self.path, self.label, self.name = path, str(path), path.name
         try:
             status = path.stat()
         except (OSError, ValueError) as error:

@@ -1,0 +1,148 @@
+"""An output under construction: hidden beside its target until it is whole and on the disk."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import threading
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import filelock
+
+from gguf_graft.errors import OutputError
+from gguf_graft.storage.source import CHUNK, TransferError
+
+_SYNC_INTERVAL = 0.1
+
+
+def check_target(path: Path, inputs: Iterable[Path], force: bool) -> None:
+    """Refuse a path that cannot be written, or whose replacement would lose something."""
+    if not path.parent.is_dir():
+        raise OutputError(f"{path.parent} is not a folder", "Create it, or write elsewhere.")
+    if path.exists() and any(path.samefile(other) for other in inputs):
+        raise OutputError(
+            f"the output {path} is one of the inputs",
+            "Name a new file last. For a split model give one shard, not all of them.",
+        )
+    if path.exists() and not path.is_file():
+        raise OutputError(f"{path} is not a regular file", "Give the name of a file to write.")
+    if os.path.lexists(path) and not force:
+        raise OutputError(f"{path} already exists", "Add --force to replace it.")
+
+
+def _folder_for(target: Path) -> Path:
+    # The checksum keeps long names apart once they are cut to fit the file system's limit.
+    checksum = zlib.crc32(os.fsencode(target.name))
+    return target.with_name(f".{target.name[:48]}.{checksum:08x}.partial")
+
+
+class StagedFile:
+    """A context in which to write one file. Leaving it without `publish` leaves the target alone.
+
+    With a fingerprint, progress is recorded, and a later run with the same one may resume.
+    """
+
+    def __init__(self, target: Path, fingerprint: str | None) -> None:
+        self.target, self._fingerprint = target, fingerprint
+        self._folder = _folder_for(target)
+        self._data, self._checkpoint = self._folder / "data", self._folder / "checkpoint"
+        self._lock = filelock.FileLock(self._folder / "lock", timeout=0)
+        self._written = 0
+        self._sync_error: OSError | None = None
+
+    def __enter__(self) -> StagedFile:
+        self._folder.mkdir(exist_ok=True)
+        try:
+            self._lock.acquire()
+        except filelock.Timeout:
+            message = f"another graft is writing {self.target}"
+            raise OutputError(message, "Wait for it, or write elsewhere.") from None
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        keep = isinstance(error, (KeyboardInterrupt, TransferError)) and self.resumable_size()
+        if not keep:
+            for path in (self._checkpoint, self._data):
+                with contextlib.suppress(OSError):
+                    path.unlink()
+        self._lock.release()
+        if not keep:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def resumable_size(self) -> int:
+        """How many bytes of this same output are known to be on the disk."""
+        try:
+            fingerprint, size = self._checkpoint.read_text().split()
+            held = self._data.stat().st_size
+            return int(size) if fingerprint == self._fingerprint and 0 <= int(size) <= held else 0
+        except (OSError, ValueError):
+            return 0
+
+    def keep(self, size: int) -> None:
+        """Drop all but the first `size` bytes."""
+        self._record(size)
+        with self._data.open("ab") as file:
+            file.truncate(size)
+        self._written = size
+
+    def stream(self, start: int, size: int) -> Iterator[bytes]:
+        with self._data.open("rb") as file:
+            file.seek(start)
+            for offset in range(0, size, CHUNK):
+                yield file.read(min(CHUNK, size - offset))
+
+    def _record(self, size: int) -> None:
+        if self._fingerprint and size:
+            fresh = self._checkpoint.with_suffix(".new")
+            fresh.write_text(f"{self._fingerprint} {size}")
+            fresh.replace(self._checkpoint)
+        else:
+            self._checkpoint.unlink(missing_ok=True)
+
+    def _sync_behind(self, descriptor: int, stop: threading.Event) -> None:
+        """Keep the disk busy while the writer works, so that little is left to flush at the end."""
+        synced = self._written
+        try:
+            while not stop.wait(_SYNC_INTERVAL):
+                if (written := self._written) > synced:
+                    os.fsync(descriptor)
+                    self._record(synced := written)
+        except OSError as error:
+            self._sync_error = error  # the system reports a failed write-back only once
+
+    def append(self, chunks: Iterable[bytes]) -> None:
+        stop = threading.Event()
+        with self._data.open("ab") as file:
+            syncer = threading.Thread(target=self._sync_behind, args=(file.fileno(), stop))
+            syncer.start()
+            try:
+                for chunk in chunks:
+                    file.write(chunk)
+                    file.flush()
+                    self._written += len(chunk)
+            finally:
+                stop.set()
+                syncer.join()
+                if self._sync_error:
+                    raise self._sync_error
+                os.fsync(file.fileno())
+                self._record(self._written)
+
+    def overwrite(self, offset: int, data: bytes) -> None:
+        with self._data.open("r+b") as file:
+            file.seek(offset)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def publish(self) -> None:
+        self._data.replace(self.target)
+        with contextlib.suppress(OSError):  # not every system can sync a folder
+            descriptor = os.open(self.target.parent, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

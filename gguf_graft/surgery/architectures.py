@@ -1,0 +1,40 @@
+"""What llama.cpp's loader allows in the head of each architecture that has an MTP graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Architecture:
+    several_blocks: bool = False  # whether it can draft with a head of more than one block
+    own_tables: bool = True  # whether a head may have `embed_tokens` and `shared_head_head`
+    # Tensors outside the blocks of which the head has a version of its own. One file cannot hold
+    # both, so only a sidecar keeps them.
+    shadowed: str | None = None
+
+
+_SHARED_TABLES = Architecture(own_tables=False)
+_SEVERAL_BLOCKS = Architecture(several_blocks=True)
+
+# By `general.architecture`. A test compares this with the pinned source.
+ARCHITECTURES = {
+    "bailingmoe3": _SHARED_TABLES,
+    "cohere2moe": Architecture(),
+    "deepseek2": Architecture(),
+    "deepseek32": Architecture(),
+    "deepseek4": Architecture(shadowed="output_hc_"),
+    "glm-dsa": Architecture(),
+    "glm4moe": Architecture(),
+    "glm5-next": Architecture(),
+    "hy_v3": _SEVERAL_BLOCKS,
+    "mellum": _SHARED_TABLES,
+    "mimo2": _SEVERAL_BLOCKS,
+    "nemotron_h_moe": _SHARED_TABLES,
+    "qwen35": Architecture(),
+    "qwen35moe": Architecture(),
+    "qwen3next": Architecture(),
+    "qwen4exp": _SHARED_TABLES,
+    "step35": _SEVERAL_BLOCKS,
+    "xing4_0": Architecture(),
+}

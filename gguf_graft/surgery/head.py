@@ -1,0 +1,84 @@
+"""A donor's head: its tensors, and the vocabulary tables that may be added to it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gguf_graft.errors import InputError
+from gguf_graft.format.heads import ARCHITECTURE_KEY, MARKER, split_name
+from gguf_graft.storage import Model, Tensor
+from gguf_graft.storage.model import SHARD_NAME
+from gguf_graft.surgery import provenance, rotation
+from gguf_graft.surgery.architectures import ARCHITECTURES
+
+EMBED_TOKENS = "nextn.embed_tokens"
+SHARED_HEAD = "nextn.shared_head_head"
+
+
+def require_head(model: Model, hint: str) -> None:
+    provenance.check_version(model)
+    if model.architecture is None:
+        raise InputError(f"{model.label} has no {ARCHITECTURE_KEY}, so it is not a model", hint)
+    if not model.head.blocks:
+        promise = ", though its keys declare one" if model.head.state != "none" else ""
+        raise InputError(f"{model.label} has no MTP head (no {MARKER} tensor){promise}", hint)
+
+
+def head_tensors(model: Model) -> list[Tensor]:
+    """Every tensor of the head's blocks, in the model's order."""
+    blocks = set(model.head.blocks)
+    return [tensor for name, tensor in model.tensors.items() if split_name(name)[0] in blocks]
+
+
+def donor_name(donor: Model) -> str:
+    """The file name of the whole model that the head came from."""
+    recorded = donor.metadata.string(provenance.DONOR_NAME)
+    if recorded and not donor.head.has_trunk:
+        return recorded
+    name = donor.sources[0].name
+    shard = SHARD_NAME.fullmatch(name)
+    return f"{shard[1]}.gguf" if shard and len(donor.shards) > 1 else name
+
+
+def _origin(donor: Model, table: str) -> str:
+    return "output" if table == SHARED_HEAD and "output.weight" in donor.tensors else "token_embd"
+
+
+def _lacking(donor: Model, table: str) -> list[int]:
+    return [b for b in donor.head.blocks if f"blk.{b}.{table}.weight" not in donor.tensors]
+
+
+def table_obstacle(donor: Model, table: str) -> str | None:
+    """Why the head cannot be given `table` from the donor's own, if it lacks one and cannot."""
+    origin = _origin(donor, table)
+    architecture = ARCHITECTURES.get(donor.architecture or "")
+    if not _lacking(donor, table):
+        return None
+    if not (architecture and architecture.own_tables):
+        return f"llama.cpp does not read {table} in a {donor.architecture} head"
+    if f"{origin}.weight" not in donor.tensors:
+        return f"{donor.label} has no {origin}.weight"
+    if f"{origin}.weight" in rotation.rotated_names(donor.metadata):
+        return (
+            f"{origin}.weight is stored rotated in {donor.label}, and a copy would be read as plain"
+        )
+    if table == EMBED_TOKENS and f"{origin}.scale" in donor.tensors:
+        return f"{origin}.weight needs {origin}.scale, which a head's table cannot have"
+    return None
+
+
+def with_tables(donor: Model, tables: list[str]) -> list[Tensor]:
+    """The head's tensors, followed by a copy of each of `tables` for each block that lacks it."""
+    tensors = head_tensors(donor)
+    for table in tables:
+        if obstacle := table_obstacle(donor, table):
+            option = "--embed-tokens" if table == EMBED_TOKENS else "--shared-head"
+            hint = f"Leave out {option}: the head then shares the trunk's."
+            raise InputError(f"cannot add {table}: {obstacle}", hint)
+    for block in donor.head.blocks:
+        for table in tables:
+            parts = ("weight",) if table == EMBED_TOKENS else ("weight", "scale", "input_scale")
+            for part in parts if block in _lacking(donor, table) else ():
+                if tensor := donor.tensors.get(f"{_origin(donor, table)}.{part}"):
+                    tensors.append(replace(tensor, name=f"blk.{block}.{table}.{part}"))
+    return tensors
