@@ -1,0 +1,15 @@
+import shutil
+
+import pytest
+
+from gguf_graft.runtime.builds import open_build
+
+
+@pytest.fixture(scope="session")
+def stock_server(fork, stock, tmp_path_factory):
+    """The fork's programs on the stock libraries. The patches change nothing above libllama."""
+    folder = tmp_path_factory.mktemp("stock") / "bin"
+    shutil.copytree(fork.bin_dir, folder, symlinks=True)
+    for library in stock.bin_dir.glob("lib*"):
+        shutil.copy(library, folder / library.name)
+    return open_build(folder)
