@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gguf_graft import __version__
-from gguf_graft.cli import files, fork, heads, measure, output, serve
+from gguf_graft.cli import demo, files, fork, heads, measure, output, serve
 from gguf_graft.errors import CheckFailed, GraftError
 
 EXIT_CHECK_FAILED = 1
@@ -54,6 +54,7 @@ def build_app() -> typer.Typer:
     files.register(app)
     fork.register(app)
     serve.register(app)
+    demo.register(app)
     measure.register(app)
     return app
 

@@ -1,0 +1,94 @@
+"""`graft demo`."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gguf_graft.cli import output, reports
+from gguf_graft.cli import server_options as options
+from gguf_graft.cli.watch import watching
+
+if TYPE_CHECKING:
+    from gguf_graft.measure.verdict import Failure
+    from gguf_graft.workflows.demo import Step
+
+_HEADINGS = {
+    "extract": "Extract the donor's head",
+    "merge": "Merge it into the ternary trunk",
+    "verify": "Verify that a strip gives the trunk back",
+    "build": "Build llama.cpp",
+    "serve": "Serve, and ask a question",
+    "probe": "Probe speed and acceptance",
+    "identity": "Check that drafting changes no token",
+}
+
+
+def demo(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIR]", help="Where the files go. By default, in graft's cache."),
+    ] = None,
+    cpu: Annotated[
+        bool, typer.Option("--cpu", help="Use the CPU even if there is a card.")
+    ] = False,
+    server: options.ServerPath = None,
+    force: output.ForceOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Run the whole recipe on Sapling, a tiny ternary model that ships with graft.
+
+    Example: graft demo --cpu
+    """
+    from gguf_graft.measure.verdict import REPORT_VERSION, raise_first
+    from gguf_graft.runtime.builds import open_build
+    from gguf_graft.workflows.demo import CheckedFile, run_demo
+
+    if server:
+        options.refuse("with --server", {"--cpu": cpu})
+    build = open_build(server) if server else None
+    steps: dict[str, Step] = {}
+    failures: list[Failure] = []
+    with watching() as watcher:
+        for name, step in run_demo(folder, build=build, cpu=cpu, force=force, observer=watcher):
+            watcher.clear()
+            steps[name] = step
+            failures += getattr(step, "failures", [])
+            if not as_json:
+                output.line(f"{len(steps)}/{len(_HEADINGS)} {_HEADINGS[name]}")
+                _show(step)
+                output.line()
+    if as_json:
+        verdict = {"passed": not failures, "failures": failures}
+        output.print_json({**verdict, **steps, "format_version": REPORT_VERSION})
+    raise_first(failures)
+    if not as_json and isinstance(merged := steps["merge"], CheckedFile):
+        command = ["graft", "serve", str(merged.path), *(["--server", server] if server else [])]
+        output.line(f"To serve it yourself: {shlex.join(command)}")
+
+
+def _show(step: Step) -> None:
+    from gguf_graft.measure.probe import ProbeReport
+    from gguf_graft.workflows.demo import CheckedFile, ChosenBuild, SampleReply
+
+    if isinstance(step, CheckedFile):
+        output.line(f"{step.path}, {output.size(step.size)}")
+        output.line(f"sha256 {step.sha256}, as the recipe expects")
+    elif isinstance(step, ChosenBuild):
+        output.line(f"{step.label}: {step.bin_dir}")
+    elif isinstance(step, SampleReply):
+        output.line(f"> {step.question}")
+        output.block(step.reply, "  ")
+        output.line(f"{step.drafts.accepted} of {step.drafts.generated} tokens came from the head.")
+    elif isinstance(step, ProbeReport):
+        reports.show_probe(step)
+        output.line("Sapling is too small for drafting to pay: it shows acceptance, not speed.")
+    else:
+        reports.show_identity(step)
+
+
+def register(app: typer.Typer) -> None:
+    app.command(rich_help_panel="Build and serve")(demo)
