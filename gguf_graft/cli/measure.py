@@ -39,6 +39,8 @@ def finish(report: Report, show: Callable[[Report], None], as_json: bool) -> Non
 
 def _url(target: str) -> str | None:
     """`target` as a server's address, if it is one. `host:port` will do."""
+    if target.partition("?")[0].lower().endswith(".gguf"):
+        return None
     if target.startswith(("http://", "https://")):
         return target
     host, _, port = target.partition("/")[0].rpartition(":")
@@ -203,7 +205,9 @@ def numerics(
         list[str] | None,
         typer.Option(metavar="LIST", help="Tokens already in context, as in 0,32k. (0,243,1011)"),
     ] = None,
-    tokens: Annotated[int, typer.Option(metavar="N", help="Tokens to decode at each width.")] = 32,
+    tokens: Annotated[
+        int, typer.Option(metavar="N", min=8, help="Tokens to decode at each width.")
+    ] = 32,
     cache_type: options.CacheType = None,
     recipe: options.Recipe = None,
     invariant: options.Invariant = True,

@@ -2,6 +2,8 @@
 
 import shlex
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -9,6 +11,16 @@ import typer
 from gguf_graft.cli import output
 from gguf_graft.cli import server_options as options
 from gguf_graft.cli.watch import watching
+
+
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """Treat a service manager's request to stop like Ctrl-C."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def serve(
@@ -65,8 +77,10 @@ def serve(
             return
 
         build = choose_build(server, stock=stock, observer=watcher)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        with serving.serve(settings, build, host=host, port=port, observer=watcher) as started:
+        with (
+            _stopping_on_sigterm(),
+            serving.serve(settings, build, host=host, port=port, observer=watcher) as started,
+        ):
             running, drafts = started
             state = {"base_url": running.base_url, "build": build.label, "log": running.log}
             if as_json:

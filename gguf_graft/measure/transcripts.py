@@ -75,6 +75,11 @@ def make_cases(client: Client, prompts: int, tokens: int) -> list[Case]:
             end = _tokenize(client, after)
             room = max(0, length - len(prompt) - len(end))
             prompt += _tokenize(client, filler(number, length // 4))[:room] + end
+        if 0 < ctx < len(prompt) + tokens + _SLACK:  # a full context cuts the two runs unevenly
+            raise InputError(
+                f"a context of {ctx} tokens cannot hold prompt {number} and {tokens} more",
+                "Give fewer --tokens, or a larger context.",
+            )
         thinks = text.rstrip().endswith("<think>")
         for seed in (None, number):
             cases.append(Case(number, question, prompt, tokens, seed, bool(length), thinks))

@@ -41,10 +41,14 @@ class Setup:
             "***" if before in ("--api-key", "--hf-token", "-hft") else word
             for before, word in zip(("", *words), words, strict=False)
         ]
+        kept_off = (
+            settings.given("-ngl", "--gpu-layers", "--n-gpu-layers") == "0"
+            or settings.given("-dev", "--device") == "none"
+        )
         return cls(
             str(settings.model),
             build.label,
-            build.devices() or [f"CPU ({platform.machine()})"],
+            ([] if kept_off else build.devices()) or [f"CPU ({platform.machine()})"],
             settings.invariant,
             settings.given("-ctk", "--cache-type-k") or settings.serving.cache_type,
             public,

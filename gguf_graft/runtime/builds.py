@@ -67,7 +67,8 @@ class Build:
     def label(self) -> str:
         if self.manifest is None:
             return str(self.server)
-        kind = "patched" if self.manifest.patches else "stock"
+        pinned = self.manifest.source.startswith("llama-cpp-python ")
+        kind = ("patched" if self.manifest.patches else "stock") if pinned else "custom"
         cards = ",".join(self.manifest.cuda_architectures)
         return f"{kind} {self.manifest.source_key}, {f'CUDA {cards}' if cards else 'CPU'}"
 

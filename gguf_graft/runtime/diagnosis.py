@@ -7,7 +7,7 @@ from gguf_graft.errors import ServerError
 from gguf_graft.runtime.programs import telling_line
 
 _OUR_BUILD = "`graft build-fork` makes a build that can; leave out --stock and --server to use it."
-_SMALLER = "Try a smaller --ctx, --cache-type q4_0 or a shorter --draft."
+_SMALLER = "Try less context, --cache-type q4_0 or a shorter --draft."
 
 # The first pattern that the log matches wins. {0} is the pattern's first group.
 _KNOWN = (

@@ -56,7 +56,7 @@ def test_a_build_runs_after_a_move_with_the_cache_gone(build, home, tmp_path):
     shutil.rmtree(home)
     assert {answer(moved / name) for name in fork.TARGETS} == {"1"}
     assert builds.open_build(moved) == builds.open_build(moved / "llama-server")
-    assert builds.open_build(moved).label.startswith("stock ")
+    assert builds.open_build(moved).label.startswith("custom ")
 
 
 def test_patches_apply_when_the_cache_lies_inside_a_repository(build, tmp_path):
