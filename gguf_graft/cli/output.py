@@ -119,10 +119,7 @@ def print_json(result: object) -> None:
 
 def print_error(kind: str, message: str, hint: str, as_json: bool) -> None:
     """Print a cause and a hint; under --json also as the one object, unless that is out."""
-    first, *rest = message.split("\n")
-    note(f"error: {first}")
-    for more in rest:
-        note(f"  {more}")
+    note(f"error: {message}")
     if hint:
         note(f"hint: {hint}")
     if as_json and not _json_printed:

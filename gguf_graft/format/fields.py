@@ -69,10 +69,15 @@ class Field:
             items, count = [value], None
         else:
             items, count = list(value), len(value)
-        if kind is ValueType.STRING:
-            return cls(key, kind, count, b"".join(pack_string(str(s), order) for s in items), order)
         try:
-            raw = struct.pack(f"{order}{len(items)}{STRUCT_CODES[kind]}", *items)
+            if kind is ValueType.STRING:
+                raw = b"".join(pack_string(str(item), order) for item in items)
+            else:
+                raw = struct.pack(f"{order}{len(items)}{STRUCT_CODES[kind]}", *items)
+        except UnicodeEncodeError:
+            raise InputError(
+                f"{key}: the text is not valid Unicode", "Check its escapes."
+            ) from None
         except (struct.error, OverflowError):
             raise InputError(
                 f"{key}: {str(value)[:80]} does not fit the type {kind.name}",

@@ -34,7 +34,7 @@ class NotRepresentable(ValueError):
 def _unpack(data: bytes, kind: TensorType, order: ByteOrder) -> Groups:
     width = kind.size_of(GROUP)
     blocks = np.frombuffer(data, np.uint8).reshape(-1, width)
-    rows = np.ascontiguousarray(blocks.T)
+    rows = blocks.T.copy()
     codes = np.empty((GROUP, len(blocks)), np.uint8)
     if kind is PTQ1_0:
         scale_words = [13, 13]

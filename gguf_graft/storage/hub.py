@@ -8,8 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from huggingface_hub import constants, hf_hub_url, try_to_load_from_cache
-from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+from huggingface_hub import constants, get_token, hf_hub_url, try_to_load_from_cache
 
 from gguf_graft.errors import InputError
 from gguf_graft.storage.http import HttpSource, display
@@ -85,7 +84,10 @@ class _HubSource(HttpSource):
     )
 
     def __init__(self, file: HubFile) -> None:
-        super().__init__(file.url(), build_hf_headers(library_name="graft"), str(file))
+        token = None if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN else get_token()
+        super().__init__(
+            file.url(), {"Authorization": f"Bearer {token}"} if token else {}, str(file)
+        )
         # A branch may move during a long job, so the rest is read from the commit that answered.
         commit = self.first_headers.get("X-Repo-Commit", "")
         self.file = replace(file, revision=commit) if _COMMIT.fullmatch(commit) else file

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from gguf_graft.errors import InputError
 from gguf_graft.format.fields import ByteOrder, Metadata
 from gguf_graft.format.header import Header, TensorInfo, alignment_of, padded, parse
 from gguf_graft.format.types import TensorType
@@ -102,7 +103,10 @@ class Layout:
     def plan(self, metadata: Metadata, margins: Margins | None = None) -> Plan:
         margins = margins or Margins()
         header = Header(self.version, self.order, metadata, self._rows).encode()
-        parse(header, "the output")  # nothing is written that could not be read back
+        try:
+            parse(header, "the output")  # nothing is written that could not be read back
+        except InputError as error:
+            raise InputError(error.message, "Shorten or delete keys with `graft edit`.") from None
         gap = -len(header) % self.alignment
         whole = Plan([header, margins.lead[:gap].ljust(gap, b"\0"), *self._parts])
         spare = self._final_padding if self._rows else gap

@@ -1,0 +1,124 @@
+"""A loopback stand-in for the Hub and its file server, with faults that a test can queue."""
+
+import hashlib
+import re
+import threading
+from collections import deque
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+COMMIT = "c0ffee" * 6 + "c0de"
+
+
+class Site:
+    """`/OWNER/REPO/resolve/REVISION/FILE` on `hub` redirects to `/FILE` on `files`, another port.
+
+    Each request to `files` takes the next of `faults`, which is None, a status code, or one of
+    "ignore-range", "wrong-range", "gzip", "html", "hang-up", "drop", "stall", or a function.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.faults = deque()
+        self.etags = True
+        self.token = None  # the one that the hub demands
+        self.sent = 0
+        self.hub_requests, self.file_requests = [], []  # (path, headers)
+        self.stalled, self.closing = threading.Event(), threading.Event()
+        self.hub = self.files = ""
+
+    def url(self, name: str) -> str:
+        return f"{self.files}/{quote(name)}"
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    site: Site
+
+    def log_message(self, *_) -> None:
+        pass
+
+    def handle(self) -> None:
+        with suppress(ConnectionError):
+            super().handle()
+
+    def answer(self, status: int, headers=None, body=b"", length=None) -> None:
+        self.send_response(status)
+        for name, value in {"Content-Length": length or len(body), **(headers or {})}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.site.sent += len(body)
+        self.wfile.write(body)
+
+
+class _Hub(_Handler):
+    def do_GET(self) -> None:
+        site = self.site
+        site.hub_requests.append((self.path, self.headers))
+        match = re.fullmatch(r"/owner/repo/resolve/[^/]+/(.+)", self.path)
+        if site.token and self.headers["Authorization"] != f"Bearer {site.token}":
+            self.answer(401)
+        elif not match:
+            self.answer(404)
+        else:
+            self.answer(
+                302, {"Location": f"{site.files}/{match[1]}?sig=1", "X-Repo-Commit": COMMIT}
+            )
+
+
+class _Files(_Handler):
+    def do_GET(self) -> None:
+        site = self.site
+        site.file_requests.append((self.path, self.headers))
+        fault = site.faults.popleft() if site.faults else None
+        if callable(fault):
+            fault()
+        path = site.folder / unquote(urlsplit(self.path).path[1:])
+        self.close_connection = fault in ("hang-up", "drop", "stall")
+        if isinstance(fault, int):
+            self.answer(fault, {"Retry-After": 1} if fault == 429 else {})
+        elif fault == "html":
+            self.answer(200, {"Content-Type": "text/html"}, b"<html>Sign in</html>")
+        elif not path.is_file():
+            self.answer(404)
+        elif fault == "ignore-range":
+            self.answer(200, body=path.read_bytes())
+        elif fault != "hang-up":
+            self.send_range(path.read_bytes(), fault)
+
+    def send_range(self, data: bytes, fault) -> None:
+        first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
+        first += fault == "wrong-range"
+        body = data[first : last + 1]
+        headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"}
+        if self.site.etags:
+            headers["ETag"] = f'"{hashlib.sha1(data).hexdigest()}"'
+        if fault == "gzip":
+            headers["Content-Encoding"] = "gzip"
+        part = body[: len(body) // 2] if fault in ("drop", "stall") else body
+        self.answer(206 if body else 416, headers, part, len(body))
+        if fault == "stall":
+            self.site.stalled.set()
+            self.site.closing.wait(60)
+
+
+@contextmanager
+def serving(folder: Path):
+    site = Site(folder)
+    servers = [
+        ThreadingHTTPServer(("127.0.0.1", 0), type("Handler", (handler,), {"site": site}))
+        for handler in (_Hub, _Files)
+    ]
+    site.hub, site.files = (f"http://127.0.0.1:{server.server_port}" for server in servers)
+    for server in servers:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    try:
+        yield site
+    finally:
+        site.closing.set()
+        for server in servers:
+            server.shutdown()
+            server.server_close()
