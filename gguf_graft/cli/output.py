@@ -27,6 +27,7 @@ INPUT_HELP = "A path, an hf:// address, a URL, or any one shard."
 # bytes which are not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_SEVERAL_LINES = ("BuildError", "CheckFailed", "ServerError")
 _LOG_INTERVAL = 10.0
 
 _json_printed = False
@@ -119,7 +120,11 @@ def print_json(result: object) -> None:
 
 def print_error(kind: str, message: str, hint: str, as_json: bool) -> None:
     """Print a cause and a hint; under --json also as the one object, unless that is out."""
-    note(f"error: {message}")
+    # Only these list several failures or quote a log; elsewhere a newline came from a file.
+    first, *rest = message.split("\n") if kind in _SEVERAL_LINES else [message]
+    note(f"error: {first}")
+    for more in rest:
+        note(f"  {more}")
     if hint:
         note(f"hint: {hint}")
     if as_json and not _json_printed:
