@@ -24,11 +24,11 @@ MAGIC = b"GGUF"
 ALIGNMENT_KEY = "general.alignment"
 DEFAULT_ALIGNMENT = 32
 
-# Each is several times what real models need, and is checked before anything is allocated.
+# Each is well above what real models need, and is checked before anything is allocated.
 MAX_HEADER_BYTES = 64 << 20
 MAX_KEYS = 1 << 14
-MAX_TENSORS = 1 << 16
-MAX_STRINGS = 1 << 22
+MAX_TENSORS = 1 << 15
+MAX_STRINGS = 1 << 21
 MAX_NAME_BYTES = 1 << 10
 MAX_DIMENSIONS = 4
 MAX_ALIGNMENT = 1 << 22

@@ -28,8 +28,8 @@ def tensor(layout: str, *numbers: int) -> bytes:
 
 REFUSED = {
     "number of keys is 16,385": start(keys=header.MAX_KEYS + 1),
-    "number of tensors is 65,537": start(tensors=header.MAX_TENSORS + 1),
-    "number of strings is 4,194,305": key("IIQ", 9, 8, header.MAX_STRINGS + 1),
+    "number of tensors is 32,769": start(tensors=header.MAX_TENSORS + 1),
+    "number of strings is 2,097,153": key("IIQ", 9, 8, header.MAX_STRINGS + 1),
     "size in bytes is 1,073,741,869": key("IQ", 8, 2**30),
     "size in bytes is 4,294,967,345": key("IIQ", 9, 4, 2**30),
     "size in bytes is 18,446,744,073,709,551,680": key("IIQQ", 9, 8, 2, 2**64 - 1),
