@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gguf_graft.errors import InputError
+from gguf_graft.findings import Finding
 from gguf_graft.format.heads import ARCHITECTURE_KEY, MARKER, split_name
 from gguf_graft.storage import Model, Tensor
 from gguf_graft.storage.model import SHARD_NAME
@@ -65,6 +66,17 @@ def table_obstacle(donor: Model, table: str) -> str | None:
     if table == EMBED_TOKENS and f"{origin}.scale" in donor.tensors:
         return f"{origin}.weight needs {origin}.scale, which a head's table cannot have"
     return None
+
+
+def loadable(donor: Model, tensors: list[Tensor]) -> tuple[list[Tensor], list[Finding]]:
+    """Without tables that another tool added where the loader would refuse the file for them."""
+    architecture = ARCHITECTURES.get(donor.architecture or "")
+    if architecture is None or architecture.own_tables:
+        return tensors, []
+    kept = [t for t in tensors if not split_name(t.name)[1].startswith((EMBED_TOKENS, SHARED_HEAD))]
+    message = f"the head's own tables are left out: llama.cpp refuses them for {donor.architecture}"
+    dropped = Finding("warning", "tables-dropped", donor.label, message)
+    return kept, [dropped] * (len(kept) < len(tensors))
 
 
 def with_tables(donor: Model, tables: list[str]) -> list[Tensor]:

@@ -17,7 +17,7 @@ from gguf_graft.storage.model import SPLIT_PREFIX, read_shard
 from gguf_graft.storage.plan import HashSlot, Plan, PlannedSource
 from gguf_graft.storage.writer import Progress, Target, check_space
 from gguf_graft.surgery import compatibility, health, layers, provenance, rotation
-from gguf_graft.surgery.head import EMBED_TOKENS, donor_name, require_head, with_tables
+from gguf_graft.surgery.head import EMBED_TOKENS, donor_name, loadable, require_head, with_tables
 from gguf_graft.surgery.provenance import TrunkLayout
 from gguf_graft.surgery.strip import plan_strip
 
@@ -202,14 +202,15 @@ def merge(
     bare, findings = _bare_trunk(model, replace)
     require_head(donor, "Give the trunk first, then a head file or a model that has a head.")
 
-    tensors, keys = [], bare.metadata
+    tensors: list[Tensor] = []
+    keys = bare.metadata
     unrelated = compatibility.kinship(bare, donor)
     findings += unrelated
     if not unrelated:
         _check_trunk(bare)
-        tensors = with_tables(donor, [EMBED_TOKENS] * embed_tokens)
+        tensors, dropped = loadable(donor, with_tables(donor, [EMBED_TOKENS] * embed_tokens))
         keys, layer_findings = layers.grown(bare, donor)
-        findings += compatibility.check(bare, donor, tensors) + layer_findings
+        findings += compatibility.check(bare, donor, tensors) + layer_findings + dropped
         findings += [*health.type_findings(bare), *health.head_findings(donor)]
 
     def report(plan: MergePlan | None, hashes: Sequence[str] = ()) -> MergeReport:

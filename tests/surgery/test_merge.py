@@ -86,6 +86,14 @@ def test_a_trunk_with_gaps_and_a_shuffled_table_is_restored(tmp_path, save, roun
     assert tensor_bytes(merged)["first"] == bytes(range(32, 64))
 
 
+def test_a_table_that_the_loader_would_refuse_is_left_out(save, round_trip):
+    donor, name = model(head=1, arch="mellum"), "blk.2.nextn.embed_tokens.weight"
+    donor.tensors[name] = donor.tensors["token_embd.weight"]
+    report = round_trip(save(model(arch="mellum")), save(donor))
+    assert codes(report) == ["tables-dropped"]
+    assert name not in tensor_bytes(report.output)
+
+
 def test_a_declared_but_missing_head_is_filled(save, round_trip):
     keys = {".block_count": ("I", 3), ".nextn_predict_layers": ("I", 1)}
     trunk = save(model(keys=keys | {".attention.head_count_kv": ("I", [0, 2, 0])}))
