@@ -61,6 +61,9 @@ class WorkTree:
         cause = " ".join(error[0].split())[:300] if error else telling_line(output)
         raise BuildError(f"cmake failed: {cause}", f"The whole log is in {self.log}.")
 
+    def has_target(self, name: str) -> bool:
+        return name in self._targets()
+
     def outputs(self, targets: Iterable[str]) -> list[Path]:
         """The programs and shared libraries that `targets` make or need, and no stale others."""
         known = self._targets()

@@ -24,6 +24,7 @@ from gguf_graft.runtime.sources import fetch_source, read_pin
 from gguf_graft.runtime.trees import sync_tree
 
 TARGETS = ("llama-server", "llama-bench", "llama-quantize", "llama-gguf-split", "llama-perplexity")
+WORKER = "ggml-rpc-server"  # built beside the server, if the source has it
 
 _COMMON_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
@@ -33,6 +34,8 @@ _COMMON_FLAGS = (
     "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",  # makes the folder movable
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
+    "-DGGML_RPC=ON",
+    "-DGGML_RPC_RDMA=OFF",  # would tie the build to a library that happens to be installed
     "-DLLAMA_BUILD_TESTS=ON",  # compiled only when asked for as targets
 )
 _COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
@@ -191,6 +194,8 @@ def _build(
             manifest = replace(manifest, targets=sorted({*earlier.targets, *targets}))
         sync_tree(source.tree, work.source)
         work.configure(backend.flags)
+        if "llama-server" in targets and work.has_target(WORKER):
+            manifest = replace(manifest, targets=sorted({*manifest.targets, WORKER}))
         outputs = work.outputs(manifest.targets)
         affordable = machine.compile_jobs(
             machine.usable_cores(), machine.usable_memory(), cuda=bool(backend.cuda_release)
