@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from gguf_graft.runtime.builds import open_build
+from tools.engine.lab import Lab
 
 
 @pytest.fixture(scope="session")
@@ -13,3 +14,10 @@ def stock_server(fork, stock, tmp_path_factory):
     for library in stock.bin_dir.glob("lib*"):
         shutil.copy(library, folder / library.name)
     return open_build(folder)
+
+
+@pytest.fixture(scope="session")
+def lab(fork, stock_server, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    yield Lab(fork, stock_server, folder)
+    shutil.rmtree(folder)

@@ -1,0 +1,34 @@
+"""The invariant mode on the CPU. Every check also fails somewhere on the stock libraries."""
+
+import pytest
+
+from tools.engine.invariance import CACHES, KINDS, differing_prompts, differing_rows
+
+# From these, batches of every width straddle a multiple of 256; past 512, stock splits attention.
+DEPTHS = (0, 506)
+
+
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("kind", KINDS)
+def test_width_changes_no_bit(lab, kind, cache):
+    assert differing_rows(lab.fork, lab.sapling(kind), cache, DEPTHS) == 0
+
+
+@pytest.mark.parametrize("kind", ["PTQ1_0", "Q4_K_M"])
+def test_width_changes_no_bit_at_real_widths(lab, kind):
+    assert differing_rows(lab.fork, lab.slice(kind), "q4_0", [0]) == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "cache"), [("F16", "q4_0"), ("Q8_0", "q4_0"), ("Q4_K_M", "q4_0"), ("Q2_0", "f16")]
+)
+def test_width_changes_bits_on_stock(lab, monkeypatch, kind, cache):
+    monkeypatch.setenv("LLAMA_ARG_THREADS", "2")  # one thread has nothing to split
+    assert differing_rows(lab.stock, lab.sapling(kind), cache, DEPTHS) > 0
+    assert differing_rows(lab.fork, lab.sapling(kind), cache, DEPTHS) == 0
+
+
+def test_the_head_does_not_change_a_prompt(lab):
+    model = lab.sapling_graft("F16")
+    assert differing_prompts(lab.stock, model, "f16") > 0
+    assert differing_prompts(lab.fork, model, "f16") == 0

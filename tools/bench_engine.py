@@ -1,0 +1,99 @@
+"""Measure the fork beside stock llama.cpp, and write one result file for each section.
+
+    python -m tools.bench_engine                    # everything that suits this machine
+    python -m tools.bench_engine speed served       # some sections
+
+It builds both for this machine unless --fork and --stock name finished builds. The models are
+random weights in the 27B's shape, and Sapling; they need 30 GB of disk. Exit 1: a target is missed.
+"""
+
+import argparse
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from gguf_graft.errors import GraftError
+from gguf_graft.runtime.builds import Build, open_build
+from gguf_graft.runtime.fork import TARGETS, build_fork
+from tools.bench_surgery import hardware
+from tools.engine import accuracy, bandwidth, invariance, memory, operations, speed
+from tools.engine.lab import ROOT, Lab, Report
+
+Section = Callable[[Lab, Report], None]
+ANYWHERE: dict[str, Section] = {
+    "accuracy": accuracy.measure,
+    "invariance": invariance.measure,
+    "identity": invariance.identity,
+}
+ON_GPU: dict[str, Section] = {
+    "speed": speed.single_stream,
+    "batches": speed.batches,
+    "served": speed.served,
+    "memory": memory.measure,
+    "bandwidth": bandwidth.measure,
+    **ANYWHERE,
+    "operations": operations.measure,
+    "sanitizer": operations.sanitize,
+}
+ON_CPU: dict[str, Section] = {"speed": speed.on_cpu, **ANYWHERE}
+FORK_ONLY = {"memory", "bandwidth", "operations", "sanitizer"}
+
+
+def obtain(path: Path | None, *, cpu: bool, stock: bool) -> Build:
+    if path:
+        return open_build(path)
+    print(
+        f"Building {'stock' if stock else 'the fork'}; the first time takes long", file=sys.stderr
+    )
+    return build_fork(
+        cpu=cpu, stock=stock, targets=TARGETS if stock else [*TARGETS, operations.TARGET]
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(ON_GPU))
+    parser.add_argument("--cpu", action="store_true", help="build for the CPU even with a card")
+    parser.add_argument("--fork", type=Path, help="a finished build of the fork")
+    parser.add_argument("--stock", type=Path, help="a finished build without the patches")
+    parser.add_argument("--models", type=Path, help="keep the model files here, and reuse them")
+    parser.add_argument("--out", type=Path, default=ROOT / "results")
+    args = parser.parse_args()
+    if unknown := set(args.sections) - set(ON_GPU):
+        parser.error(f"no section is called {', '.join(sorted(unknown))}")
+
+    fork = obtain(args.fork, cpu=args.cpu, stock=False)
+    alone = args.sections and set(args.sections) <= FORK_ONLY
+    stock = fork if alone else obtain(args.stock, cpu=args.cpu, stock=True)
+    devices = fork.devices()
+    offered = ON_GPU if devices else ON_CPU
+    if devices != stock.devices():
+        parser.error("the two builds do not see the same devices")
+    if unsuited := set(args.sections) - set(offered):
+        parser.error(f"{', '.join(sorted(unsuited))} needs a GPU, and this build finds none")
+
+    missed = []
+    with tempfile.TemporaryDirectory() as scratch:
+        lab = Lab(fork, stock, (args.models or Path(scratch)).resolve())
+        lab.folder.mkdir(parents=True, exist_ok=True)
+        for name in args.sections or offered:
+            print(f"== {name}", file=sys.stderr)
+            machine, report = {**hardware(), "devices": devices}, Report()
+            offered[name](lab, report)
+            missed += report.missed
+            builds = {"fork": fork.label} | ({} if name in FORK_ONLY else {"stock": stock.label})
+            command = f"python -m tools.bench_engine {name}{'' if devices else ' --cpu'}"
+            path = args.out / f"{'gpu' if devices else 'cpu'}-{name}.json"
+            report.save(path, command, builds, machine)
+    return 1 if missed else 0
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except GraftError as error:
+        print(f"error: {error.message}\nhint: {error.hint}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""The parts of the engine benchmark, one section each."""

@@ -1,0 +1,110 @@
+"""Whether batch width or drafting changes a bit, with the stock build as the red control."""
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+from gguf_graft.measure.identity import check_identity
+from gguf_graft.measure.numerics import check_numerics
+from gguf_graft.measure.prompts import filler
+from gguf_graft.runtime import machine
+from gguf_graft.runtime.builds import Build
+from gguf_graft.runtime.server import start_server
+from gguf_graft.runtime.settings import MAX_INVARIANT_DRAFT, serve_settings
+from tools.engine.lab import Lab, Report
+
+KINDS = ("PTQ1_0", "PQ2_0", "Q2_0", "F16", "Q8_0", "Q4_K_M")
+CACHES = ("f16", "q8_0", "q4_0")
+DRAFTS = range(1, MAX_INVARIANT_DRAFT + 1)
+
+# Around the micro-batch of 512, and 4 more, which the server splits off for a checkpoint.
+PROMPT_LENGTHS = (3, 40, 513, 516, 517, 519, 524, 1030)
+
+
+def differing_rows(build: Build, model: Path, cache: str, depths: Sequence[int]) -> int:
+    """Rows of logits that differ from single steps, at widths 1 to 8, also after rollbacks."""
+    found = check_numerics(serve_settings(model, cache_type=cache), build, depths=depths, tokens=16)
+    if any(failure.code == "unusable-logits" for failure in found.failures):
+        raise RuntimeError(f"{model} gives unusable logits")
+    if any(result.rollback is None for result in found.results if result.width > 1):
+        raise RuntimeError(f"{model} did not roll back")
+    parts = [part for result in found.results for part in (result.batch, result.rollback)]
+    return sum(part.differing_rows for part in parts if part)
+
+
+def differing_prompts(build: Build, model: Path, cache: str = "q4_0") -> int:
+    """Prompts after which the next token's probabilities depend on whether the head is in use."""
+    answers = []
+    for draft in (0, MAX_INVARIANT_DRAFT):
+        with start_server(
+            serve_settings(model, ctx=2048, draft=draft, cache_type=cache), build
+        ) as server:
+            text = server.client.post("/tokenize", {"content": filler(0, 200)})["tokens"]
+            request = {"n_predict": 1, "n_probs": 50, "temperature": 0, "cache_prompt": False}
+            replies = [
+                server.client.post("/completion", {**request, "prompt": text[:length]})
+                for length in PROMPT_LENGTHS
+            ]
+        answers.append([reply["completion_probabilities"][0]["top_logprobs"] for reply in replies])
+    return sum(plain != drafted for plain, drafted in zip(*answers, strict=True))
+
+
+def measure(lab: Lab, report: Report) -> None:
+    on_gpu = bool(lab.fork.devices())
+    # Batches straddle multiples of 256. On a GPU, the deepest gives every split several tiles.
+    deep = (0, 250, 1018, 10234) if on_gpu else (0, 250, 1018)
+    shapes = {"Sapling": (lab.sapling, deep), "27B widths": (lab.slice, deep if on_gpu else (250,))}
+
+    def check(
+        label: str, build: Build, kinds: Sequence[str], caches: Sequence[str], target: str
+    ) -> None:
+        for shape, (model_of, depths) in shapes.items():
+            cases = list(product([model_of(kind) for kind in kinds], caches))
+            with ThreadPoolExecutor(min(6, machine.usable_cores()) if on_gpu else 1) as pool:
+                jobs = [pool.submit(differing_rows, build, *case, depths) for case in cases]
+            counts = {
+                f"{m.stem}, {c}": job.result() for (m, c), job in zip(cases, jobs, strict=True)
+            }
+            report.samples[f"{label}, {shape}"] = {"depths": depths, "differing_rows": counts}
+            report.add(f"{label}, {shape}: differing rows", sum(counts.values()), target)
+
+    check("fork", lab.fork, KINDS, CACHES, "== 0")
+    check("stock", lab.stock, ["Q2_0", "F16"], ["f16"], ">= 1")
+    if on_gpu:
+        with patch.dict(os.environ, GGML_CUDA_NO_FATTN_DIRECT="1"):
+            check("fork, attention of older cards", lab.fork, ["PTQ1_0"], CACHES, "== 0")
+
+    models = [lab.sapling_graft("PTQ1_0"), lab.sapling_graft("Q4_K_M")]
+    models += [lab.slice("PTQ1_0"), lab.slice("Q4_K_M")] if on_gpu else []
+    changed = sum(differing_prompts(lab.fork, model) for model in models)
+    report.add("fork: prompts whose state the head changes", changed, "== 0")
+    changed = differing_prompts(lab.stock, lab.sapling_graft("Q4_K_M"), "f16")
+    report.add("stock: prompts whose state the head changes", changed)
+
+
+def identity(lab: Lab, report: Report) -> None:
+    """`graft identity`, on the one trained model that we have."""
+    runs = [("fork", lab.fork, "PTQ1_0", DRAFTS, 100), ("stock", lab.stock, "Q2_0", [7], 20)]
+    for label, build, kind, drafts, prompts in runs:
+        # A GPU is the stock build's weak spot with any cache, the CPU only with an f16 one.
+        cache = "q4_0" if label == "fork" or build.devices() else "f16"
+        settings = serve_settings(lab.sapling_graft(kind), cache_type=cache).sized_for(64)
+        found = check_identity(settings, build, drafts=drafts, prompts=prompts, tokens=64)
+        differing = sum(len(run.differences) for run in found.drafted)
+        report.add(f"{label}: drafted replies compared", found.cases * len(drafts))
+        report.add(
+            f"{label}: of those, different", differing, "== 0" if label == "fork" else ">= 1"
+        )
+        report.add(f"{label}: control replies that differ", len(found.control.differences), "== 0")
+        if label == "fork":
+            report.add("fork: failures of any kind", len(found.failures), "== 0")
+        report.samples[label] = {
+            "cache_type": cache,
+            "longest_prompt": found.longest_prompt,
+            "acceptance": {run.draft: run.acceptance for run in found.drafted},
+            "first_difference": found.first_difference and asdict(found.first_difference),
+        }

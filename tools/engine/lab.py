@@ -1,0 +1,124 @@
+"""What the sections share: two builds, model files made on demand, and figures with targets."""
+
+import dataclasses
+import json
+import operator
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from gguf_graft import assets, merge
+from gguf_graft.runtime.builds import Build
+from tools.sapling.export import PLAIN, ROTATED, write_random
+from tools.sapling.shapes import BONSAI_2
+
+FORMAT_VERSION = 1
+ROOT = Path(__file__).resolve().parents[2]
+SLICE = dataclasses.replace(BONSAI_2, blocks=4, vocab=4096)
+
+_RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
+
+
+@dataclass
+class Report:
+    figures: list[dict[str, Any]] = field(default_factory=list)
+    samples: dict[str, Any] = field(default_factory=dict)
+
+    def add(self, name: str, value: float, target: str | None = None) -> None:
+        """`target` is a relation and a number, such as `>= 1.5`."""
+        relation, _, bound = (target or "").partition(" ")
+        met = bool(_RELATIONS[relation](value, float(bound))) if target else None
+        shown = value if isinstance(value, int) else float(f"{value:.4g}")
+        self.figures.append({"name": name, "value": shown, "target": target, "met": met})
+        verdict = {None: "", True: "met", False: "MISSED"}[met]
+        print(f"{name:72} {shown:>10} {target or '':9} {verdict}", file=sys.stderr, flush=True)
+
+    @property
+    def missed(self) -> list[str]:
+        return [figure["name"] for figure in self.figures if figure["met"] is False]
+
+    def save(self, path: Path, command: str, build: dict[str, str], hardware: object) -> None:
+        record = {
+            "format": "graft-engine-benchmark",
+            "format_version": FORMAT_VERSION,
+            "command": command,
+            "date": date.today().isoformat(),
+            "build": build,
+            "hardware": hardware,
+            "figures": self.figures,
+            "samples": self.samples,
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def run_tool(
+    build: Build, name: str, *arguments: object, invariant: bool = True
+) -> "subprocess.CompletedProcess[str]":
+    """Run one of a build's programs, which must succeed."""
+    command = [str(build.bin_dir / name), *map(str, arguments)]
+    env = build.environment(invariant=invariant)
+    done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+    return done
+
+
+def run_module(build: Build, module: str, *arguments: object) -> str:
+    """Run a module in a Python of its own, which can load the build's libraries."""
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    env = build.environment()
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, errors="replace")
+    if done.returncode:
+        raise RuntimeError(f"{module} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+@dataclass(frozen=True)
+class Lab:
+    fork: Build
+    stock: Build
+    folder: Path
+
+    def sapling(self, kind: str) -> Path:
+        """The Sapling trunk. Other types than its three are converted from the Q2_0 one."""
+        if kind in ROTATED:
+            return ROOT / "models" / f"sapling-trunk-{kind}.gguf"
+        return self._converted(self.sapling("Q2_0"), "sapling", kind)
+
+    def sapling_graft(self, kind: str) -> Path:
+        path = self.folder / f"sapling-graft-{kind}.gguf"
+        if not path.exists():
+            merge(self.sapling(kind), assets.SAPLING_DONOR, path)
+        return path
+
+    def slice(self, kind: str) -> Path:
+        """Four blocks and a head at the 27B's widths, with a small vocabulary."""
+        if kind not in ROTATED + PLAIN:
+            return self._converted(self.slice("Q8_0"), "slice", kind)
+        return self._random(f"slice-{kind}", kind, SLICE)
+
+    def full(self, kind: str) -> Path:
+        """The 27B's shape, with a lean head."""
+        return self._random(f"27b-{kind}", kind, BONSAI_2)
+
+    def exact_slice(self) -> Path:
+        """The ternary slice's own weights as F32, which need no rounding of activations."""
+        return self._converted(self.slice("Q2_0"), "slice-ternary", "F32")
+
+    def _random(self, name: str, kind: str, shape: Any) -> Path:
+        path, partial = self.folder / f"{name}.gguf", self.folder / f"{name}.partial"
+        if not path.exists():
+            write_random(partial, kind, shape, head=True)
+            partial.replace(path)
+        return path
+
+    def _converted(self, source: Path, name: str, kind: str) -> Path:
+        path, partial = self.folder / f"{name}-{kind}.gguf", self.folder / f"{name}-{kind}.partial"
+        if not path.exists():
+            run_tool(self.fork, "llama-quantize", "--allow-requantize", source, partial, kind)
+            partial.replace(path)
+        return path

@@ -1,0 +1,52 @@
+"""GPU memory of the lean 27B graft at its full context, through a prompt that fills it."""
+
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
+
+from gguf_graft.runtime.server import start_server
+from gguf_graft.runtime.settings import serve_settings
+from tools.engine.lab import Lab, Report
+
+CONTEXT = 262144
+REPLY = 64
+
+
+def used_mib() -> int:
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.check_output(query, text=True).split()))
+
+
+def gpu_buffers(log: str) -> list[tuple[str, float]]:
+    """The buffers in a server's log. A context announces its compute buffer at each new plan."""
+    buffers: dict[tuple[int, str], float] = {}
+    for context, part in enumerate(log.split("constructing llama_context")):
+        for kind, size in re.findall(r"CUDA\d+ +(\S.*?) buffer size = +([\d.]+) MiB", part):
+            buffers[context, kind] = float(size)
+    return [(kind, size) for (_, kind), size in buffers.items()]
+
+
+def measure(lab: Lab, report: Report) -> None:
+    arguments = ["-lv", "4", "--fit", "off"]
+    settings = serve_settings(
+        lab.full("PTQ1_0"), ctx=CONTEXT, draft=1, cache_type="q4_0", server_args=arguments
+    )
+    prompt = [3 + index * 7919 % 4000 for index in range(CONTEXT - 2 * REPLY)]
+    request = {"prompt": prompt, "n_predict": REPLY, "ignore_eos": True}
+
+    idle = used_mib()
+    with start_server(settings, lab.fork) as server, ThreadPoolExecutor() as pool:
+        loaded = peak = used_mib()
+        reply = pool.submit(server.client.post, "/completion", request)
+        while not wait([reply], timeout=0.5).done:
+            peak = max(peak, used_mib())
+        peak = max(peak, used_mib())
+        timings = reply.result()["timings"]
+        buffers = gpu_buffers(server.log.read_text(errors="replace"))
+
+    report.samples |= {"buffers_mib": buffers, "timings": timings}
+    report.add("GPU buffers, MiB", round(sum(size for _, size in buffers)), "<= 11700")
+    report.add("prompt tokens read", timings["prompt_n"], f"== {len(prompt)}")
+    report.add("tokens drafted after it", timings.get("draft_n", 0), ">= 1")
+    report.add("card memory after loading, with this card's CUDA context, MiB", loaded - idle)
+    report.add("its growth through the prompt, MiB", peak - loaded)
