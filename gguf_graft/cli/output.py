@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
-import enum
 import io
 import json
-import math
-import os
 import re
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Annotated
 
 import typer
 
 from gguf_graft.findings import Finding
+from gguf_graft.format.plain import jsonable, spelled
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
@@ -26,32 +23,30 @@ INPUT_HELP = "A path, an hf:// address, a URL, or any one shard."
 # Control codes, line separators, bidirectional overrides, and the surrogates that stand for
 # bytes which are not UTF-8.
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SEVERAL_LINES = ("BuildError", "CheckFailed", "ServerError")
 _LOG_INTERVAL = 10.0
 
 _json_printed = False
+_arguments: Sequence[str] | None = None
 
 
-def begin() -> None:
+def begin(arguments: Sequence[str] | None = None) -> None:
     """Prepare for one command: a stream that cannot encode a character escapes it."""
-    global _json_printed
-    _json_printed = False
+    global _json_printed, _arguments
+    _json_printed, _arguments = False, arguments
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
 
-def _escape(match: re.Match[str]) -> str:
-    code = ord(match[0])
-    if 0xDC80 <= code <= 0xDCFF:
-        return f"\\x{code - 0xDC00:02x}"
-    return match[0].encode("unicode_escape").decode()
+def command_line() -> list[str]:
+    """The running command, as it was typed."""
+    return ["graft", *(sys.argv[1:] if _arguments is None else _arguments)]
 
 
 def safe(text: object) -> str:
     """`text` on one line, with everything that a terminal would act on spelled out."""
-    return _UNSAFE.sub(_escape, str(text))
+    return _UNSAFE.sub(spelled, str(text))
 
 
 def line(text: object = "") -> None:
@@ -92,23 +87,6 @@ def size(count: float) -> str:
         if abs(count) >= scale:
             return f"{count / scale:.2f} {unit}"
     return f"{count:.0f} B"
-
-
-def jsonable(value: object) -> object:
-    """Dataclasses, paths, enums and containers as strict JSON values; NaN becomes null."""
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f.name: jsonable(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, enum.Enum):
-        return jsonable(value.value)
-    if isinstance(value, Mapping):
-        return {jsonable(str(key)): jsonable(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [jsonable(item) for item in value]
-    if isinstance(value, (str, os.PathLike)):
-        return _SURROGATE.sub(_escape, os.fspath(value))
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
 
 
 def print_json(result: object) -> None:

@@ -1,6 +1,7 @@
-"""Versioned TOML and JSON documents, read into dataclasses and checked on the way in."""
+"""Text as people save it, and versioned TOML and JSON documents that are checked on the way in."""
 
 import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from gguf_graft.errors import InputError
+from gguf_graft.format.plain import jsonable
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -20,25 +22,66 @@ T = TypeVar("T")
 parse_toml: Callable[[str], Any] = tomllib.loads
 parse_json: Callable[[str], Any] = json.loads
 
+_LARGEST = 1 << 30
+
+
+def read_text(path: Path, hint: str) -> str:
+    """UTF-8, 16 or 32, with or without a byte-order mark. Every line ends in a line feed."""
+    try:
+        if path.stat().st_size > _LARGEST:
+            raise InputError(f"{path} is too large to be a text file", hint)
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}", hint) from error
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        message = f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not UTF-8"
+        raise InputError(message, f"Save it as UTF-8 text. {hint}") from None
+    return re.sub(r"\r\n?", "\n", text)
+
 
 def read_document(
     path: Path, parse: Callable[[str], Any], shape: type[T], *, kind: str, version: int, hint: str
 ) -> T:
     """Read `path` as a `shape`, whose format is at `version` today. `kind` names it in errors."""
+    text = read_text(path, hint)
     try:
-        fields = parse(path.read_text(encoding="utf-8-sig"))
+        fields = parse(text)
         written = fields.get("format_version") if isinstance(fields, dict) else None
         if not isinstance(written, int) or written < 1:
             raise ValueError("it has no format_version")
         if written > version:
             raise InputError(f"{path} is {kind} of a newer format ({written})", "Upgrade graft.")
         return TypeAdapter(shape).validate_python(fields)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}", hint) from error
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        cause = "unknown key" if first["type"] == "unexpected_keyword_argument" else first["msg"]
-        raise InputError(f"{path} is not {kind}: {where}: {cause}", hint) from error
-    except ValueError as error:
+        cause = first_fault(error, text if parse is not parse_json else "")
+        raise InputError(f"{path} is not {kind}: {cause}", hint) from error
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not {kind}: {error}", hint) from error
+
+
+def first_fault(error: ValidationError, toml: str = "") -> str:
+    """Where and why a value was refused; with the line, if the `toml` it came from shows that."""
+    first = error.errors()[0]
+    cause = "unknown key" if first["type"] == "unexpected_keyword_argument" else first["msg"]
+    where = ".".join(map(str, first["loc"]))
+    fault = f"{where}: " * bool(where) + cause.removeprefix("Value error, ")
+    position = None
+    for step in first["loc"]:
+        if isinstance(step, int):  # the place of a table in an array of tables
+            tables = [table.start() for table in re.finditer(r"(?m)^[ \t]*\[\[", toml)]
+            position = tables[step] if step < len(tables) else position
+        else:
+            name = re.compile(rf"(?im)^[^#\n=]*?(?<![\w-]){re.escape(step)}\"?[ \t]*[=.\]]")
+            found = name.search(toml, position or 0)
+            position = found.start() if found else position
+    line = None if position is None else toml.count("\n", 0, position) + 1
+    return f"{fault} (at line {line})" if line else fault
+
+
+def encode_json(document: object) -> bytes:
+    """Indented, but with each list of numbers on one line."""
+    text = json.dumps(jsonable(document), indent=2, ensure_ascii=False)
+    numbers = re.compile(r"\[\n(?: +(?:[-+.\de]+|null),?\n)+ *\]")
+    return (numbers.sub(lambda found: json.dumps(json.loads(found[0])), text) + "\n").encode()

@@ -1,0 +1,53 @@
+import json
+
+import pytest
+
+from gguf_graft.errors import InputError
+from gguf_graft.measure.prompt_files import read_prompts
+
+PROMPTS = ["Explain café, briefly.", "Say; this"]
+LINES = "\n".join(json.dumps({"Prompt": prompt}) for prompt in PROMPTS)
+CHATS = [
+    {"messages": [{"role": "system", "content": "No."}, {"role": "user", "content": PROMPTS[0]}]},
+    {"turns": [PROMPTS[1], "And then?"]},
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("p.txt", "\r\nExplain café, briefly.  \r\n\r\nSay; this"),
+        ("p.txt", LINES),
+        ("p.jsonl", LINES.replace("\n", "\r\n\r\n")),
+        ("p.json", json.dumps(PROMPTS, indent=2)),
+        ("p.json", json.dumps(CHATS)),
+        ("p.csv", 'id,prompt\n1,"Explain café, briefly."\n,\n2,Say; this\n'),
+        ("p.CSV", 'sep=;\r\nMy list;\r\nID; PROMPT\r\n1;Explain café, briefly.\r\n2;"Say; this"'),
+        ("p.tsv", "Question\tnote\nExplain café, briefly.\nSay; this\tx\n"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert read_prompts(tmp_path / name) == PROMPTS
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("p.txt", b"one\ncaf\xe9\n", "line 2: byte 0xe9 is not UTF-8"),
+        ("p.txt", b" \n\n", "holds no prompts"),
+        ("p.jsonl", b'{"prompt": "a"}\n\n{"prompt": \n', "line 3: not JSON"),
+        ("p.jsonl", b'{"prompt": "a"}\n{"other": "b"}', "line 2: there is no prompt"),
+        ("p.jsonl", b'{"prompt": "a", "Prompt": "b"}', "line 1: there are two values"),
+        ("p.json", b"[\n1]", "line 2: expected an object"),
+        ("p.csv", b"a,b\n1,2\n", "no column called prompt"),
+        ("p.csv", b'id,prompt\n1,"a\nb"\n2,c,d\n', "line 4: 3 cells under 2 headings"),
+        ("p.csv", b'prompt\nfine\n"never closed\nnext\n', "line 3: a quoted cell does not end"),
+        ("p.csv", b"prompt\n", "has no rows"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line(tmp_path, name, data, cause):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(InputError, match=cause):
+        read_prompts(tmp_path / name)
