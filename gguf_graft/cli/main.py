@@ -11,7 +11,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from gguf_graft import __version__
-from gguf_graft.cli import demo, files, fork, heads, measure, output, serve
+from gguf_graft.cli import demo, files, fork, heads, measure, operate, output, publish, serve
 from gguf_graft.errors import CheckFailed, GraftError
 
 EXIT_CHECK_FAILED = 1
@@ -56,6 +56,8 @@ def build_app() -> typer.Typer:
     serve.register(app)
     demo.register(app)
     measure.register(app)
+    operate.register(app)
+    publish.register(app)
     return app
 
 
@@ -63,7 +65,7 @@ def run(argv: Sequence[str]) -> int:
     """Run one command and return its exit code."""
     args = list(argv)
     as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
-    output.begin()
+    output.begin(args)
 
     def fail(code: int, kind: str, message: str, hint: str = "") -> int:
         output.print_error(kind, message, hint, as_json)
