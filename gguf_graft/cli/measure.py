@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Protocol, TypeVar
 
 import typer
 
-from gguf_graft.cli import output, reports
+from gguf_graft.cli import output, reports, saving
 from gguf_graft.cli import server_options as options
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import InputError
@@ -16,9 +17,7 @@ from gguf_graft.errors import InputError
 if TYPE_CHECKING:
     from gguf_graft.measure.verdict import Failure
 
-Target = Annotated[
-    str, typer.Argument(metavar="MODEL|URL", help="A GGUF file, or a running server.")
-]
+Tokens = Annotated[int, typer.Option(metavar="N", help="The longest reply.")]
 
 
 class Verdict(Protocol):
@@ -37,22 +36,18 @@ def finish(report: Report, show: Callable[[Report], None], as_json: bool) -> Non
     raise_first(report.failures)
 
 
-def _url(target: str) -> str | None:
-    """`target` as a server's address, if it is one. `host:port` will do."""
-    if target.partition("?")[0].lower().endswith(".gguf"):
-        return None
-    if target.startswith(("http://", "https://")):
-        return target
-    host, _, port = target.partition("/")[0].rpartition(":")
-    return f"http://{target}" if host and port.isdecimal() and not Path(target).exists() else None
-
-
+@options.launching()
 def probe(
-    target: Target,
-    server_args: options.ServerArgs = None,
-    draft: options.Draft = None,
-    runs: Annotated[int, typer.Option(metavar="N", help="Replies to each prompt.")] = 3,
-    tokens: Annotated[int, typer.Option(metavar="N", help="The longest reply.")] = 400,
+    target: options.Target,
+    launch: options.Launch,
+    depth: Annotated[
+        list[str] | None,
+        typer.Option(metavar="LIST", help="Measure with this much context filled: 0,16k,64k."),
+    ] = None,
+    runs: Annotated[
+        int, typer.Option(metavar="N", help="Replies to each prompt, or at each depth.")
+    ] = 3,
+    tokens: Tokens = 400,
     prompt: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="Ask this, not the built-in prompts. May be repeated."),
@@ -60,58 +55,43 @@ def probe(
     baseline: Annotated[
         str | None, typer.Option(metavar="URL", help="With a URL: a plain server to compare with.")
     ] = None,
-    ctx: options.Ctx = None,
-    cache_type: options.CacheType = None,
-    recipe: options.Recipe = None,
-    invariant: options.Invariant = True,
-    server: options.ServerPath = None,
-    stock: options.Stock = False,
+    result: saving.ResultOption = None,
+    label: saving.LabelOption = None,
+    force: output.ForceOption = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Measure speed, first-token time and acceptance, plain beside drafted.
 
-    Example: graft probe merged.gguf --draft 2
+    Example: graft probe merged.gguf --draft 2 --depth 0,16k,64k
     """
     from gguf_graft.measure import probe as probing
-    from gguf_graft.runtime.fork import choose_build
-    from gguf_graft.runtime.settings import serve_settings
+    from gguf_graft.measure.subject import Subject
 
+    saver = saving.Saver(result, label, force)
     prompts = {f"prompt {number}": text for number, text in enumerate(prompt or [], 1)}
-    workload = probing.Workload(prompts, runs, tokens)
+    workload = probing.Workload(prompts, runs, tokens, sorted(options.numbers("--depth", depth)))
     with watching() as watcher:
-        if url := _url(target):
-            launch = {"--draft": draft, "--ctx": ctx, "--recipe": recipe, "--stock": stock}
-            replay = {"--cache-type": cache_type, "--no-invariant": not invariant}
-            more = {"--server": server, "a further argument": server_args}
-            options.refuse("to a running server", {**launch, **replay, **more})
-            plain = baseline and (_url(baseline) or baseline)
+        if url := options.url_of(target):
+            launch.refuse("to a running server")
+            plain = baseline and (options.url_of(baseline) or baseline)
             report = probing.probe_url(url, workload, baseline=plain, observer=watcher)
+            subject = partial(Subject.at, url)
         else:
             options.refuse("to a model file", {"--baseline": baseline})
-            settings = serve_settings(
-                target,
-                ctx=ctx,
-                draft=draft,
-                cache_type=cache_type,
-                recipe=recipe,
-                invariant=invariant,
-                server_args=server_args or (),
-                observer=watcher,
-            )
-            if ctx is None:
-                settings = settings.sized_for(tokens)
-            build = choose_build(server, stock=stock, observer=watcher)
+            settings = launch.settings(target, watcher).sized_for(tokens)
+            settings = probing.with_room(settings, workload)
+            build = launch.build(watcher)
             report = probing.probe(settings, build, workload, watcher)
+            subject = partial(Subject.of, settings, build)
+    saver.save("probe", report, subject)
     finish(report, reports.show_probe, as_json)
 
 
+@options.launching(draft=None)
 def identity(
-    target: Target,
-    server_args: options.ServerArgs = None,
-    draft: Annotated[
-        list[str] | None,
-        typer.Option(metavar="LIST", help="Draft lengths, such as 3 or 1-7 or 1,4."),
-    ] = None,
+    target: options.Target,
+    launch: options.Launch,
+    draft: options.DraftLengths = None,
     prompts: Annotated[
         int | None,
         typer.Option(metavar="N", help="Built-in prompts, up to 120; every fifth is long. (20)"),
@@ -125,13 +105,9 @@ def identity(
     compare: Annotated[
         Path | None, typer.Option(metavar="FILE", help="With a URL: compare with a saved run.")
     ] = None,
+    result: saving.ResultOption = None,
+    label: saving.LabelOption = None,
     force: output.ForceOption = False,
-    ctx: options.Ctx = None,
-    cache_type: options.CacheType = None,
-    recipe: options.Recipe = None,
-    invariant: options.Invariant = True,
-    server: options.ServerPath = None,
-    stock: options.Stock = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Check that drafting changes no token: plain, plain again, then drafted.
@@ -140,22 +116,22 @@ def identity(
     """
     from gguf_graft.measure import identity as check
     from gguf_graft.measure import saved_runs
+    from gguf_graft.measure.subject import Subject
     from gguf_graft.measure.transcripts import check_size
-    from gguf_graft.runtime.fork import choose_build
-    from gguf_graft.runtime.settings import serve_settings
 
+    saver = saving.Saver(result, label, force)
     count = check.DEFAULT_PROMPTS if prompts is None else prompts
     length = check.DEFAULT_TOKENS if tokens is None else tokens
-    launch = {"--draft": draft, "--ctx": ctx, "--recipe": recipe, "--stock": stock}
-    if url := _url(target):
-        options.refuse("to a running server", {**launch, "a further argument": server_args})
+    if url := options.url_of(target):
+        options.refuse("to a running server", {"--draft": draft})
+        launch.refuse("to a running server", but=("server", "cache_type", "invariant"))
     else:
         options.refuse("to a model file, only to a URL", {"--save": save, "--compare": compare})
 
     with watching() as watcher:
         if url and save:
-            replay = {"--cache-type": cache_type, "--no-invariant": not invariant}
-            options.refuse("with --save", {"--compare": compare, "--server": server, **replay})
+            options.refuse("with --save", {"--compare": compare, "--result": result})
+            launch.refuse("with --save")
             saved = saved_runs.save_run(
                 url, save, prompts=count, tokens=length, force=force, observer=watcher
             )
@@ -167,40 +143,37 @@ def identity(
             report = saved_runs.compare_run(
                 url,
                 compare,
-                server=server,
-                cache_type=cache_type,
-                invariant=invariant,
+                server=launch.server,
+                cache_type=launch.cache_type,
+                invariant=launch.invariant,
                 observer=watcher,
             )
+            subject = partial(Subject.at, url)
         elif url:
             raise InputError(
                 "one running server is only half of the comparison",
                 "Run this with --save FILE on the plain server, then --compare FILE on the other.",
             )
         else:
-            settings = serve_settings(
-                target,
-                ctx=ctx,
-                cache_type=cache_type,
-                recipe=recipe,
-                invariant=invariant,
-                server_args=server_args or (),
-                observer=watcher,
-            )
-            if ctx is None:
-                settings = settings.sized_for(length)
+            settings = launch.settings(target, watcher).sized_for(length)
             drafts = options.numbers("--draft", draft)
             check_size(count, length)  # both before a build, which may take an hour
             check.draft_variants(settings, drafts)
-            build = choose_build(server, stock=stock, observer=watcher)
+            build = launch.build(watcher)
             report = check.check_identity(
                 settings, build, drafts=drafts, prompts=count, tokens=length, observer=watcher
             )
+            subject = partial(Subject.of, settings, build)
+    saver.save("identity", report, subject)
     finish(report, reports.show_identity, as_json)
 
 
+@options.launching(
+    **dict.fromkeys(["server_args", "ctx", "draft", "draft_model", "lookup", "mmproj", "rpc"])
+)
 def numerics(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file; no head is needed.")],
+    launch: options.Launch,
     depth: Annotated[
         list[str] | None,
         typer.Option(metavar="LIST", help="Tokens already in context, as in 0,32k. (0,243,1011)"),
@@ -208,11 +181,9 @@ def numerics(
     tokens: Annotated[
         int, typer.Option(metavar="N", min=8, help="Tokens to decode at each width.")
     ] = 32,
-    cache_type: options.CacheType = None,
-    recipe: options.Recipe = None,
-    invariant: options.Invariant = True,
-    server: options.ServerPath = None,
-    stock: options.Stock = False,
+    result: saving.ResultOption = None,
+    label: saving.LabelOption = None,
+    force: output.ForceOption = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Decode the same tokens at batch widths 1 to 8; count differing bits and time each width.
@@ -220,16 +191,15 @@ def numerics(
     Example: graft numerics merged.gguf --depth 0,32k --cache-type f16
     """
     from gguf_graft.measure.numerics import DEFAULT_DEPTHS, check_numerics
-    from gguf_graft.runtime.fork import choose_build
-    from gguf_graft.runtime.settings import serve_settings
+    from gguf_graft.measure.subject import Subject
 
+    saver = saving.Saver(result, label, force)
     depths = options.numbers("--depth", depth) or DEFAULT_DEPTHS
     with watching() as watcher:
-        settings = serve_settings(
-            model, cache_type=cache_type, recipe=recipe, invariant=invariant, observer=watcher
-        )
-        build = choose_build(server, stock=stock, observer=watcher)
+        settings = launch.settings(model, watcher)
+        build = launch.build(watcher)
         report = check_numerics(settings, build, depths=depths, tokens=tokens, observer=watcher)
+    saver.save("numerics", report, partial(Subject.of, settings.plain(), build))
     finish(report, reports.show_numerics, as_json)
 
 

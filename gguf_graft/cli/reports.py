@@ -8,35 +8,41 @@ from gguf_graft.cli import output
 
 if TYPE_CHECKING:
     from gguf_graft.measure.bits import BitDifference
+    from gguf_graft.measure.depth import DepthResult, DepthTiming
     from gguf_graft.measure.identity import Comparison, Difference, IdentityReport
     from gguf_graft.measure.numerics import NumericsReport
-    from gguf_graft.measure.probe import ProbeReport, Timing
+    from gguf_graft.measure.probe import ProbeReport, PromptResult, Timing
     from gguf_graft.measure.saved_runs import SaveReport
     from gguf_graft.measure.verdict import Setup
 
 
 def show_probe(report: ProbeReport) -> None:
-    _show_setup(report.setup)
+    show_setup(report.setup)
     rows = [["prompt", "mode", "tok/s", "min to max", "first token", "tokens", "accepted", "speed"]]
-    for result in report.prompts:
+    if report.depths:
+        rows = [["depth", *rows[0][1:4], "prefill tok/s", *rows[0][4:]]]
+    results: list[PromptResult | DepthResult] = [*report.prompts, *report.depths]
+    for result in results:
+        name = result.name.removeprefix("depth ")
         if result.plain:
-            rows.append([result.name, "plain", *_timing_cells(result.plain)])
+            rows.append([name, report.modes[0], *_timing_cells(result.plain)])
         if result.drafted:
-            mode = f"draft {report.draft}" if report.draft else "drafted"
             speed = f"{result.speedup:.2f}x" if result.speedup else ""
-            accepted = _percent(result.drafted.acceptance)
-            rows.append([result.name, mode, *_timing_cells(result.drafted), accepted, speed])
-    output.table(rows, "<<>>>>>>")
+            accepted = percent(result.drafted.acceptance)
+            rows.append([name, report.modes[1], *_timing_cells(result.drafted), accepted, speed])
+    output.table(rows, "<<>>>>>>>")
+    if forced := [at.name for at in report.depths if (t := at.plain or at.drafted) and t.forced]:
+        output.line(f"At {' and '.join(forced)} the model ended at once, and was made to go on.")
     if report.drafts.drafted:
         kind = "Simulated acceptance" if report.simulated else "Acceptance"
         counts = f"{report.drafts.accepted} of {report.drafts.drafted} drafts"
-        output.line(f"{kind}: {_percent(report.acceptance)}, {counts}.")
-    elif report.passed:
+        output.line(f"{kind}: {percent(report.acceptance)}, {counts}.")
+    elif report.passed and not any(result.drafted for result in results):
         output.line("Not drafting: these are plain figures.")
 
 
 def show_identity(report: IdentityReport) -> None:
-    _show_setup(report.setup)
+    show_setup(report.setup)
     output.line(
         f"{report.prompts} prompts of up to {report.longest_prompt} tokens, greedy and seeded: "
         f"{report.cases} replies, {report.tokens} tokens a run."
@@ -57,7 +63,7 @@ def show_saved(report: SaveReport) -> None:
 
 
 def show_numerics(report: NumericsReport) -> None:
-    _show_setup(report.setup)
+    show_setup(report.setup)
     rows: list[list[object]] = [
         ["depth", "width", "rows differing", "bits", "largest", "after rollback", "ms", "cost"]
     ]
@@ -73,28 +79,32 @@ def show_numerics(report: NumericsReport) -> None:
         output.line("Identical: every width gives the bits of single steps.")
 
 
-def _show_setup(setup: Setup | None) -> None:
+def show_setup(setup: Setup | None) -> None:
     if setup:
         mode = "requested" if setup.invariant else "off"
         output.line(f"Build: {setup.build}. Running on: {', '.join(setup.devices)}.")
         output.line(f"Cache: {setup.cache_type}. Invariant mode: {mode}.")
+        if setup.drafter:
+            output.line(f"Drafter: {setup.drafter.location} ({setup.drafter.kind}).")
 
 
-def _timing_cells(timing: Timing) -> list[str]:
-    rate, first = timing.tokens_per_second, timing.first_token_ms
-    return [
-        f"{rate.median:.1f}" if rate else "-",
-        f"{rate.min:.1f} to {rate.max:.1f}" if rate else "-",
-        f"{first.median:.0f} ms" if first else "-",
-        str(min(sample.drafts.generated for sample in timing.samples)),
-    ]
+def _timing_cells(timing: Timing | DepthTiming) -> list[str]:
+    from gguf_graft.measure.depth import DepthTiming
+
+    rate = timing.tokens_per_second
+    cells = [f"{rate.median:.1f}", f"{rate.min:.1f} to {rate.max:.1f}"] if rate else ["-", "-"]
+    if isinstance(timing, DepthTiming):
+        cells += [f"{timing.prefill_tokens_per_second:.1f}", f"{timing.first_token_ms:.0f} ms"]
+    else:
+        cells.append(f"{timing.first_token_ms.median:.0f} ms" if timing.first_token_ms else "-")
+    return [*cells, str(min(sample.drafts.generated for sample in timing.samples))]
 
 
 def _show_comparisons(runs: list[Comparison]) -> None:
     rows: list[list[object]] = [["run", "identical", "different", "empty", "drafts", "accepted"]]
     for run in runs:
         counts = [run.identical, len(run.differences), len(run.empty), run.drafts.drafted]
-        rows.append([run.name, *counts, _percent(run.acceptance)])
+        rows.append([run.name, *counts, percent(run.acceptance)])
     output.table(rows, "<>>>>>")
 
 
@@ -121,5 +131,5 @@ def _rows(found: BitDifference | None) -> str:
     return f"{found.differing_rows} of {found.rows}" if found else "-"
 
 
-def _percent(share: float | None) -> str:
+def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.1%}"

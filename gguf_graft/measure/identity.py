@@ -7,6 +7,7 @@ from functools import partial
 from gguf_graft.errors import GraftError, InputError
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.library import Margin, replay_margin
+from gguf_graft.measure.results import Figure
 from gguf_graft.measure.transcripts import Case, Reply, check_size, has_answer, make_cases, record
 from gguf_graft.measure.verdict import REPORT_VERSION, Failure, Setup
 from gguf_graft.runtime.builds import Build
@@ -63,6 +64,14 @@ class IdentityReport:
     first_difference: Difference | None
     format_version: int = REPORT_VERSION
 
+    def figures(self) -> list[Figure]:
+        found = [Figure("replies compared", self.cases)]
+        for run in self.drafted:
+            found.append(Figure(f"identical, {run.name}", run.identical))
+            if run.acceptance is not None:
+                found.append(Figure(f"acceptance, {run.name}", 100 * run.acceptance, "%"))
+        return found
+
 
 def check_identity(
     settings: ServeSettings,
@@ -93,7 +102,9 @@ def check_identity(
 
 
 def draft_variants(settings: ServeSettings, drafts: Sequence[int]) -> dict[int, ServeSettings]:
-    if 0 in drafts:
+    if settings.lookup and not drafts:
+        return {settings.serving.draft: settings}
+    if 0 in drafts and not settings.lookup:
         raise InputError("a draft of 0 tokens is the plain run", "Give --draft 1 or more.")
     return {
         length: settings.with_draft(length) for length in drafts or [settings.serving.draft or 1]
@@ -127,7 +138,8 @@ def judge(
             failures.append(Failure("different", message, hint))
         if not repeat.empty:
             failures += _empty_output(run)
-        if failure := run.drafts.failure():
+        # Lookup alone, which has the length 0, has no head that could be dead.
+        if (failure := run.drafts.failure()) and (run.draft != 0 or not run.drafts.drafted):
             failures.append(replace(failure, message=f"{run.name}: {failure.message}"))
 
     first = next((found for run in (repeat, *runs) for found in run.differences), None)

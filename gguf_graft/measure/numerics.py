@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from gguf_graft.errors import InputError
 from gguf_graft.measure.bits import BitDifference
 from gguf_graft.measure.library import run_job
+from gguf_graft.measure.results import Curve, Figure, Point
 from gguf_graft.measure.verdict import REPORT_VERSION, Failure, Setup
 from gguf_graft.runtime.builds import Build
 from gguf_graft.runtime.observer import SILENT, Observer
@@ -41,6 +42,16 @@ class NumericsReport:
     setup: Setup
     results: list[WidthResult]
     format_version: int = REPORT_VERSION
+
+    def figures(self) -> list[Figure]:
+        differing = {result.width for result in self.results if not result.identical}
+        return [Figure("widths that differ", len(differing))]
+
+    def curves(self) -> list[Curve]:
+        points: dict[int, list[Point]] = {}
+        for result in self.results:
+            points.setdefault(result.depth, []).append(Point(result.width, [result.cost]))
+        return [Curve("batch_cost", line, f"depth {depth:,}") for depth, line in points.items()]
 
 
 def check_numerics(

@@ -1,14 +1,16 @@
 """Speed, first-token time and acceptance on a few prompts, plain beside drafted."""
 
-import statistics
-import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import cycle, islice
 
 from gguf_graft.errors import InputError
+from gguf_graft.measure.depth import DepthResult, DepthTiming, check_depth, room_for, time_depth
 from gguf_graft.measure.drafting import Drafts
-from gguf_graft.measure.prompts import NO_THINKING, PROBE_PROMPTS
+from gguf_graft.measure.prompts import PROBE_PROMPTS
+from gguf_graft.measure.results import Curve, Figure, Metric, Point
+from gguf_graft.measure.samples import Sample, Spread, ask
+from gguf_graft.measure.transcripts import context_of
 from gguf_graft.measure.verdict import REPORT_VERSION, Failure, Setup
 from gguf_graft.runtime.builds import Build
 from gguf_graft.runtime.client import Client
@@ -16,28 +18,13 @@ from gguf_graft.runtime.observer import SILENT, Observer
 from gguf_graft.runtime.server import start_server
 from gguf_graft.runtime.settings import ServeSettings
 
+__all__ = ["ProbeReport", "PromptResult", "Timing", "Workload", "ask", "probe", "probe_url"]
 
-@dataclass(frozen=True)
-class Sample:
-    """One reply. The rate leaves out the first token, and is None if there was no other."""
-
-    text: str
-    finish_reason: str | None
-    tokens_per_second: float | None
-    first_token_ms: float | None
-    drafts: Drafts
-
-
-@dataclass(frozen=True)
-class Spread:
-    median: float
-    min: float
-    max: float
-
-    @classmethod
-    def of(cls, values: Sequence[float | None]) -> "Spread | None":
-        known = [value for value in values if value is not None]
-        return cls(statistics.median(known), min(known), max(known)) if known else None
+_BY_DEPTH: dict[Metric, Callable[[DepthTiming], list[float]]] = {
+    "decode": lambda at: [rate for sample in at.samples if (rate := sample.tokens_per_second)],
+    "prefill": lambda at: [at.prefill_tokens_per_second],
+    "first_token": lambda at: [at.first_token_ms],
+}
 
 
 @dataclass(frozen=True)
@@ -70,16 +57,48 @@ class ProbeReport:
     simulated: bool
     """The server was told to accept drafts at random, so the acceptance is not the head's."""
     prompts: list[PromptResult]
+    depths: list[DepthResult] = field(default_factory=list)
+    """In place of `prompts`, if the workload has depths."""
     format_version: int = REPORT_VERSION
+
+    @property
+    def modes(self) -> tuple[str, str]:
+        return "plain", f"draft {self.draft}" if self.draft else "drafted"
+
+    def figures(self) -> list[Figure]:
+        results: list[PromptResult | DepthResult] = [*self.prompts, *self.depths]
+        found = [
+            Figure(f"{result.name}, {mode}", timing.tokens_per_second.median, "tok/s")
+            for result in results
+            for mode, timing in zip(self.modes, (result.plain, result.drafted), strict=True)
+            if timing and timing.tokens_per_second
+        ]
+        if self.acceptance is not None:
+            name = "simulated acceptance" if self.simulated else "acceptance"
+            found.append(Figure(name, 100 * self.acceptance, "%"))
+        return found
+
+    def curves(self) -> list[Curve]:
+        sides = [{at.depth: at.plain for at in self.depths}]
+        sides += [{at.depth: at.drafted for at in self.depths}]
+        return [
+            Curve(metric, [Point(x, read(at)) for x, at in side.items() if at and read(at)], mode)
+            for metric, read in _BY_DEPTH.items()
+            for mode, side in zip(self.modes, sides, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Each prompt is answered `runs` times, greedily, with up to `tokens` tokens."""
+    """Each prompt is answered `runs` times, greedily, with up to `tokens` tokens.
+
+    With `depths`, there are `runs` replies at each depth, to each prompt in turn.
+    """
 
     prompts: Mapping[str, str] | None = None
     runs: int = 3
     tokens: int = 400
+    depths: Sequence[int] = ()
 
     def __post_init__(self) -> None:
         if self.runs < 1 or self.tokens < 4:
@@ -95,6 +114,23 @@ class Workload:
 _STANDARD = Workload()
 
 
+@dataclass(frozen=True)
+class _Side:
+    """All that was measured on one server."""
+
+    prompts: dict[str, Timing] = field(default_factory=dict)
+    depths: dict[int, DepthTiming] = field(default_factory=dict)
+
+    @property
+    def samples(self) -> dict[str, list[Sample]]:
+        by_depth = {f"depth {depth:,}": at.samples for depth, at in self.depths.items()}
+        return {name: timing.samples for name, timing in self.prompts.items()} | by_depth
+
+    @property
+    def drafts(self) -> Drafts:
+        return Drafts.total(sample.drafts for row in self.samples.values() for sample in row)
+
+
 def probe(
     settings: ServeSettings,
     build: Build,
@@ -102,17 +138,24 @@ def probe(
     observer: Observer = SILENT,
 ) -> ProbeReport:
     """Serve the model plain and then, if `settings` drafts, drafted."""
+    settings = with_room(settings, workload)
 
-    def served(chosen: ServeSettings, label: str) -> dict[str, Timing]:
+    def served(chosen: ServeSettings, label: str) -> _Side:
         with start_server(chosen, build) as server:
             return _measure(server.client, workload, label, observer)
 
     plain = served(settings.plain(), "Probing, plain")
-    drafting = settings != settings.plain()
-    drafted = served(settings, "Probing, drafted") if drafting else {}
-    simulated = any(word.startswith("--spec-synth") for word in settings.server_args)
-    setup = Setup.of(settings, build)
-    return _report(workload, plain, drafted, setup, settings.serving.draft, simulated)
+    drafted = served(settings, "Probing, drafted") if settings.drafts else _Side()
+    return _report(workload, plain, drafted, settings, Setup.of(settings, build))
+
+
+def with_room(settings: ServeSettings, workload: Workload) -> ServeSettings:
+    """With a context that holds the deepest prompt. One that the user chose is not enlarged."""
+    deepest = max(workload.depths, default=0)
+    if deepest and not settings.ctx_is_chosen:
+        return settings.with_ctx(max(settings.serving.ctx, room_for(deepest, workload.tokens)))
+    check_depth(deepest, workload.tokens, settings.serving.ctx)
+    return settings
 
 
 def probe_url(
@@ -127,106 +170,94 @@ def probe_url(
     The server is held to drafting if it has a baseline, or says that it drafts.
     """
     client = Client(url)
-    plain = _measure(Client(baseline), workload, "Probing, plain", observer) if baseline else {}
+    plain = _Side()
+    if baseline:
+        plain = _measure(Client(baseline), workload, "Probing, plain", observer)
     slots = client.get("/slots")
     claims = isinstance(slots, list) and any(slot.get("speculative") for slot in slots)
-    timings = _measure(client, workload, "Probing", observer)
-    if baseline or claims or _drafts(timings).drafted:
-        return _report(workload, plain, timings)
-    return _report(workload, timings, {})
+    side = _measure(client, workload, "Probing", observer)
+    if baseline or claims or side.drafts.drafted:
+        return _report(workload, plain, side)
+    return _report(workload, side, _Side())
 
 
-def ask(client: Client, prompt: str, tokens: int) -> Sample:
-    """One greedy, streamed reply with thinking off. The server's timings count if it has any."""
-    request = {
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": tokens,
-        "temperature": 0,
-        "cache_prompt": False,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **NO_THINKING,
-    }
-    text, finish_reason, arrivals = "", None, []
-    timings: dict[str, Any] = {}
-    usage: dict[str, Any] = {}
-    start = time.perf_counter()
-    for event in client.stream("/v1/chat/completions", request):
-        timings, usage = event.get("timings") or timings, event.get("usage") or usage
-        for choice in event.get("choices") or []:
-            delta = choice.get("delta") or {}
-            if delta.get("content") or delta.get("reasoning_content"):
-                arrivals.append(time.perf_counter())
-            text += delta.get("content") or ""
-            finish_reason = choice.get("finish_reason") or finish_reason
-    count = timings.get("predicted_n") or usage.get("completion_tokens") or len(arrivals)
-    rate = None
-    if len(arrivals) > 1:
-        rate = timings.get("predicted_per_second") or (count - 1) / (arrivals[-1] - arrivals[0])
-    first = (arrivals[0] - start) * 1000 if arrivals else None
-    drafts = Drafts.from_timings({**timings, "predicted_n": count})
-    return Sample(text, finish_reason, rate, first, drafts)
-
-
-def _measure(client: Client, work: Workload, label: str, observer: Observer) -> dict[str, Timing]:
-    total = len(work.texts) * work.runs
+def _measure(client: Client, work: Workload, label: str, observer: Observer) -> _Side:
+    total = len(work.depths) or len(work.texts) * work.runs
     observer.progress(label, 0, total)
+    if work.depths:
+        check_depth(max(work.depths), work.tokens, context_of(client))
     ask(client, next(iter(work.texts.values())), min(work.tokens, 64))  # the warm-up
-    timings: dict[str, Timing] = {}
-    for name, prompt in work.texts.items():
+    side = _Side()
+    for depth in work.depths:
+        questions = list(islice(cycle(work.texts.values()), work.runs))
+        side.depths[depth] = time_depth(client, depth, questions, work.tokens)
+        observer.progress(label, len(side.depths), total)
+    for name, prompt in () if work.depths else work.texts.items():
         samples = []
         for run in range(1, work.runs + 1):
             samples.append(ask(client, prompt, work.tokens))
-            observer.progress(label, len(timings) * work.runs + run, total)
-        timings[name] = Timing(
+            observer.progress(label, len(side.prompts) * work.runs + run, total)
+        side.prompts[name] = Timing(
             Spread.of([sample.tokens_per_second for sample in samples]),
             Spread.of([sample.first_token_ms for sample in samples]),
             Drafts.total(sample.drafts for sample in samples).acceptance,
             samples,
         )
-    return timings
+    return side
 
 
-def _drafts(timings: Mapping[str, Timing]) -> Drafts:
-    return Drafts.total(sample.drafts for timing in timings.values() for sample in timing.samples)
-
-
-def _speedup(plain: Timing | None, drafted: Timing | None) -> float | None:
-    if plain and drafted and plain.tokens_per_second and drafted.tokens_per_second:
-        return drafted.tokens_per_second.median / plain.tokens_per_second.median
+def _speedup(
+    plain: Timing | DepthTiming | None, other: Timing | DepthTiming | None
+) -> float | None:
+    if plain and other and plain.tokens_per_second and other.tokens_per_second:
+        return other.tokens_per_second.median / plain.tokens_per_second.median
     return None
 
 
 def _report(
     workload: Workload,
-    plain: Mapping[str, Timing],
-    drafted: Mapping[str, Timing],
+    plain: _Side,
+    drafted: _Side,
+    settings: ServeSettings | None = None,
     setup: Setup | None = None,
-    draft: int | None = None,
-    simulated: bool = False,
 ) -> ProbeReport:
-    drafts = _drafts(drafted)
+    drafts = drafted.drafts
     failures = []
     empty = {
         name
-        for timings in (plain, drafted)
-        for name, timing in timings.items()
-        if not all(sample.text.strip() for sample in timing.samples)
+        for side in (plain, drafted)
+        for name, samples in side.samples.items()
+        if not all(sample.text.strip() for sample in samples)
     }
     if empty:
         message = f"empty output: no answer to {', '.join(sorted(empty))}"
         hint = "If thinking used up the reply, raise --tokens."
         failures.append(Failure("empty-output", message, hint))
-    if drafted and (failure := drafts.failure()):
+    # Lookup rightly drafts nothing where nothing repeats.
+    only_looks_up = settings and settings.lookup and not settings.serving.draft
+    if drafted.samples and not only_looks_up and (failure := drafts.failure()):
         failures.append(failure)
-    if _drafts(plain).drafted:
+    if plain.drafts.drafted:
         hint = "Start the plain server with `graft serve --draft 0`."
         failures.append(Failure("no-baseline", "the plain server drafts too", hint))
-    results = [
-        PromptResult(name, text, *sides, _speedup(*sides))
-        for name, text in workload.texts.items()
-        for sides in [(plain.get(name), drafted.get(name))]
+    prompts = [
+        PromptResult(name, workload.texts[name], *sides, _speedup(*sides))
+        for name in plain.prompts or drafted.prompts
+        for sides in [(plain.prompts.get(name), drafted.prompts.get(name))]
+    ]
+    depths = [
+        DepthResult(depth, timing.prompt_tokens, *pair, _speedup(*pair))
+        for depth, timing in (plain.depths or drafted.depths).items()
+        for pair in [(plain.depths.get(depth), drafted.depths.get(depth))]
     ]
     return ProbeReport(
-        not failures, failures, setup, draft, drafts, drafts.acceptance, simulated, results
+        passed=not failures,
+        failures=failures,
+        setup=setup,
+        draft=settings.serving.draft if settings else None,
+        drafts=drafts,
+        acceptance=drafts.acceptance,
+        simulated=bool(settings and settings.simulated),
+        prompts=prompts,
+        depths=depths,
     )

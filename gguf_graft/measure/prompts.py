@@ -13,6 +13,19 @@ PROBE_PROMPTS = {
     "archives and logs errors, and write it out.",
 }
 
+# N-gram lookup pays only where a reply repeats its prompt, as an edit does.
+EDIT_PROMPT = '''\
+Write a Python function. Rename `items` to `values` in this one, and change nothing else:
+
+def summarise(items, limit=10):
+    """Return the count, the total and the largest few of the items."""
+    if not items:
+        raise ValueError("there is nothing to summarise")
+    total = sum(items)
+    largest = sorted(items, reverse=True)[:limit]
+    return {"count": len(items), "total": total, "mean": total / len(items), "largest": largest}
+'''
+
 # Just below a multiple of 256, the reply crosses the cache's padding boundary. Just above a
 # multiple of the micro-batch (512), the prompt ends in a tiny batch; the server splits off the
 # last four tokens of a prompt, so 517 does what 513 would.

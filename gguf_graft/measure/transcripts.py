@@ -58,29 +58,39 @@ def check_size(prompts: int, tokens: int) -> None:
         raise InputError(f"{tokens} tokens leave nothing to draft", "Give --tokens 4 or more.")
 
 
+def context_of(client: Client) -> int:
+    """The tokens that one request may hold, or 0 if the server does not say."""
+    properties = client.get("/props") or {}
+    return int(properties.get("default_generation_settings", {}).get("n_ctx", 0))
+
+
+def padded_prompt(client: Client, question: str, length: int, seed: int) -> tuple[list[int], bool]:
+    """A chat prompt's ids, filled up to `length`, and whether it leaves the model thinking."""
+    content = f"Earlier requests:\n{_MARK}\n\n{question}" if length else question
+    request = {"messages": [{"role": "user", "content": content}], **NO_THINKING}
+    text = client.post("/apply-template", request, "prompt")["prompt"]
+    before, _, after = text.partition(_MARK)
+    prompt = _tokenize(client, before, first=True)
+    if length:
+        end = _tokenize(client, after)
+        room = max(0, length - len(prompt) - len(end))
+        prompt += _tokenize(client, filler(seed, length // 4))[:room] + end
+    return prompt, text.rstrip().endswith("<think>")
+
+
 def make_cases(client: Client, prompts: int, tokens: int) -> list[Case]:
     """Each prompt greedy and seeded. Every fifth is padded to a length that the context holds."""
-    properties = client.get("/props") or {}
-    ctx = properties.get("default_generation_settings", {}).get("n_ctx", 0)
+    ctx = context_of(client)
     lengths = cycle([length for length in LONG_LENGTHS if length + tokens + _SLACK <= ctx] or [0])
     cases = []
     for number, question in enumerate(questions()[:prompts], 1):
         length = next(lengths) if number % _LONG_EVERY == 0 else 0
-        content = f"Earlier requests:\n{_MARK}\n\n{question}" if length else question
-        request = {"messages": [{"role": "user", "content": content}], **NO_THINKING}
-        text = client.post("/apply-template", request, "prompt")["prompt"]
-        before, _, after = text.partition(_MARK)
-        prompt = _tokenize(client, before, first=True)
-        if length:
-            end = _tokenize(client, after)
-            room = max(0, length - len(prompt) - len(end))
-            prompt += _tokenize(client, filler(number, length // 4))[:room] + end
+        prompt, thinks = padded_prompt(client, question, length, number)
         if 0 < ctx < len(prompt) + tokens + _SLACK:  # a full context cuts the two runs unevenly
             raise InputError(
                 f"a context of {ctx} tokens cannot hold prompt {number} and {tokens} more",
                 "Give fewer --tokens, or a larger context.",
             )
-        thinks = text.rstrip().endswith("<think>")
         for seed in (None, number):
             cases.append(Case(number, question, prompt, tokens, seed, bool(length), thinks))
     return cases

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from gguf_graft.errors import CheckFailed
 from gguf_graft.runtime.builds import Build
+from gguf_graft.runtime.drafters import Drafter
 from gguf_graft.runtime.settings import ServeSettings
 
 REPORT_VERSION = 1
@@ -33,23 +34,18 @@ class Setup:
     invariant: bool
     cache_type: str
     server_args: list[str]
+    drafter: Drafter | None = None
 
     @classmethod
     def of(cls, settings: ServeSettings, build: Build) -> "Setup":
-        words = settings.server_args
-        public = [
-            "***" if before in ("--api-key", "--hf-token", "-hft") else word
-            for before, word in zip(("", *words), words, strict=False)
-        ]
-        kept_off = (
-            settings.given("-ngl", "--gpu-layers", "--n-gpu-layers") == "0"
-            or settings.given("-dev", "--device") == "none"
-        )
+        devices = [] if settings.kept_off_card else build.devices()
+        devices += [f"RPC: {worker}" for worker in settings.rpc]
         return cls(
             str(settings.model),
             build.label,
-            ([] if kept_off else build.devices()) or [f"CPU ({platform.machine()})"],
+            devices or [f"CPU ({platform.machine()})"],
             settings.invariant,
-            settings.given("-ctk", "--cache-type-k") or settings.serving.cache_type,
-            public,
+            settings.cache_types[0],
+            list(settings.server_args),
+            settings.drafter,
         )

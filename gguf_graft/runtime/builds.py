@@ -12,6 +12,7 @@ from gguf_graft.errors import InputError
 from gguf_graft.runtime import cache
 from gguf_graft.runtime.cuda import supplied_libraries
 from gguf_graft.runtime.documents import parse_json, read_document
+from gguf_graft.runtime.machine import Card
 from gguf_graft.runtime.programs import capture
 from gguf_graft.runtime.sources import Source
 from gguf_graft.runtime.trees import sync_tree
@@ -37,6 +38,17 @@ class Manifest:
     cuda_release: str | None
     processor_key: str | None
     """Names the processor that the code is tuned to. None for a portable build."""
+
+    @property
+    def kind(self) -> str:
+        if not self.source.startswith("llama-cpp-python "):
+            return "custom"
+        return "patched" if self.patches else "stock"
+
+    @property
+    def label(self) -> str:
+        cards = ",".join(self.cuda_architectures)
+        return f"{self.kind} {self.source_key}, {f'CUDA {cards}' if cards else 'CPU'}"
 
 
 @dataclass(frozen=True)
@@ -65,18 +77,31 @@ class Build:
 
     @property
     def label(self) -> str:
-        if self.manifest is None:
-            return str(self.server)
-        pinned = self.manifest.source.startswith("llama-cpp-python ")
-        kind = ("patched" if self.manifest.patches else "stock") if pinned else "custom"
-        cards = ",".join(self.manifest.cuda_architectures)
-        return f"{kind} {self.manifest.source_key}, {f'CUDA {cards}' if cards else 'CPU'}"
+        return self.manifest.label if self.manifest else str(self.server)
 
     def devices(self) -> list[str]:
         """The accelerators that this build finds here. Without any, it computes on the CPU."""
+        return [card.name for card in self.cards()]
+
+    def cards(self) -> list[Card]:
+        """The same, with the memory that is free once the build has started to use them."""
         listing = capture([self.server, "--list-devices"], env=self.environment(), timeout=120)[1]
-        pattern = r"^  (\w+: .*?) \(\d+ MiB"
-        return re.findall(pattern, listing.partition("Available devices:")[2], re.MULTILINE)
+        pattern = r"(?m)^  (\w+: .*?) \(([1-9]\d*) MiB, (\d+) MiB free"
+        found = re.findall(pattern, listing.partition("Available devices:")[2])
+        return [Card(name, int(total) << 20, int(free) << 20) for name, total, free in found]
+
+    @property
+    def identity(self) -> str:
+        """Changes with the code and its flags, but not when the folder moves."""
+        if made := self.manifest:
+            return cache.key(made.source_key, made.flags, made.cuda_release, made.processor_key)
+        files = sorted({self.server, *self.bin_dir.glob("*ggml*"), *self.bin_dir.glob("*llama.*")})
+        return cache.key([(file.name, file.stat().st_size) for file in files if file.is_file()])
+
+    @property
+    def supplied_libraries(self) -> list[Path]:
+        release = self.manifest and self.manifest.cuda_release
+        return supplied_libraries(release) if release else []
 
     def environment(self, *, invariant: bool = True) -> dict[str, str]:
         """The environment for this build's programs, or for a Python that imports its bindings."""
@@ -88,9 +113,7 @@ class Build:
             env[name] = os.pathsep.join(filter(None, [*map(str, folders), env.get(name)]))
 
         if self.manifest:  # LD_LIBRARY_PATH outranks the programs' own search path
-            release = self.manifest.cuda_release
-            supplied = supplied_libraries(release) if release else []
-            prepend("LD_LIBRARY_PATH", self.bin_dir, *supplied)
+            prepend("LD_LIBRARY_PATH", self.bin_dir, *self.supplied_libraries)
         prepend("PYTHONPATH", self.bindings_dir)
         return env
 

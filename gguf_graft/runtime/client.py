@@ -3,7 +3,8 @@
 import ipaddress
 import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
@@ -11,9 +12,6 @@ from urllib.parse import urlsplit
 import requests
 
 from gguf_graft.errors import InputError, ServerError
-
-# To connect, and between bytes: a long prompt on a CPU is silent for a long time.
-_TIMEOUT = (10, 3600)
 
 
 def is_loopback(host: str) -> bool:
@@ -23,10 +21,29 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def key_in_environment() -> str | None:
+    keys = os.environ.get("LLAMA_API_KEY", "").split(",")
+    key = next((key for key in keys if key.strip('" ')), None)
+    if key and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", key):
+        hint = "Use printable ASCII, with no space or line break at either end."
+        raise InputError("LLAMA_API_KEY cannot be sent in a header", hint)
+    return key
+
+
+class ServerRefusal(ServerError):
+    """The server answered, but with an error."""
+
+    def __init__(self, message: str, hint: str, status: int) -> None:
+        super().__init__(message, hint)
+        self.status = status
+
+
 class Client:
     """`url` is the server's root or its OpenAI base. The key defaults to `LLAMA_API_KEY`."""
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
+    def __init__(self, url: str, api_key: str | None = None, *, patience: float = 3600) -> None:
+        # To connect, and between bytes: a long prompt on a CPU is silent for a long time.
+        self._timeout = (10, patience)
         try:
             parts = urlsplit(url)
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -40,7 +57,7 @@ class Client:
         self._session = requests.Session()
         self._session.trust_env = not self.is_local  # no proxy stands between us and ourselves
         self._session.headers["Connection"] = "close"  # the server drops idle connections
-        if key := api_key or os.environ.get("LLAMA_API_KEY", "").split(",")[0]:
+        if key := api_key or key_in_environment():
             self._session.headers["Authorization"] = f"Bearer {key}"
         elif parts.username:
             self._session.auth = (parts.username, parts.password or "")
@@ -54,7 +71,7 @@ class Client:
     def get(self, path: str) -> Any:
         """The JSON at `path`, or None where the server offers none."""
         with self._reaching():
-            response = self._session.get(self.url + path, timeout=_TIMEOUT)
+            response = self._session.get(self.url + path, timeout=self._timeout)
             if response.status_code in (404, 405, 501):
                 return None
             return self._checked(response, path).json()
@@ -62,17 +79,21 @@ class Client:
     def post(self, path: str, body: Mapping[str, object], *needed: str) -> dict[str, Any]:
         """The answer to `body`, which must have the `needed` fields."""
         with self._reaching():
-            response = self._session.post(self.url + path, json=body, timeout=_TIMEOUT)
+            response = self._session.post(self.url + path, json=body, timeout=self._timeout)
             answer = self._checked(response, path).json()
             if not isinstance(answer, dict) or not all(name in answer for name in needed):
                 raise ValueError(f"{path} gave no {' and '.join(needed)}")
             return answer
 
-    def stream(self, path: str, body: Mapping[str, object]) -> Iterator[dict[str, Any]]:
-        """The server-sent events of a streamed answer, each as soon as it arrives."""
+    def stream(
+        self, path: str, body: Mapping[str, object]
+    ) -> Generator[dict[str, Any], None, None]:
+        """The server-sent events of a streamed answer, as they arrive. Closing it hangs up."""
         with (
             self._reaching(),
-            self._session.post(self.url + path, json=body, timeout=_TIMEOUT, stream=True) as reply,
+            self._session.post(
+                self.url + path, json=body, timeout=self._timeout, stream=True
+            ) as reply,
         ):
             for line in self._checked(reply, path).iter_lines(chunk_size=None):
                 data = line.removeprefix(b"data:").strip()
@@ -81,7 +102,7 @@ class Client:
                     if not isinstance(event, dict):
                         raise ValueError(f"{path} sent an event that is not an object")
                     if "error" in event:
-                        raise self._refusal(path, _message(event), "See the server's log.")
+                        raise self._refusal(path, _message(event), "See the server's log.", 500)
                     yield event
 
     def _checked(self, response: requests.Response, path: str) -> requests.Response:
@@ -98,10 +119,12 @@ class Client:
             503: "Wait until the model has loaded.",
         }
         hint = hints.get(response.status_code, "See the server's log.")
-        raise self._refusal(path, f"{response.status_code} {cause}", hint)
+        raise self._refusal(path, f"{response.status_code} {cause}", hint, response.status_code)
 
-    def _refusal(self, path: str, cause: str, hint: str) -> ServerError:
-        return ServerError(f"{self.url}{path} answered: {' '.join(cause.split())[:300]}", hint)
+    def _refusal(self, path: str, cause: str, hint: str, status: int) -> ServerRefusal:
+        return ServerRefusal(
+            f"{self.url}{path} answered: {' '.join(cause.split())[:300]}", hint, status
+        )
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

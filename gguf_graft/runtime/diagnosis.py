@@ -7,7 +7,7 @@ from gguf_graft.errors import ServerError
 from gguf_graft.runtime.programs import telling_line
 
 _OUR_BUILD = "`graft build-fork` makes a build that can; leave out --stock and --server to use it."
-_SMALLER = "Try less context, --cache-type q4_0 or a shorter --draft."
+_SMALLER = "Try less context, --cache-type q4_0 or a shorter --draft; `graft fit` shows what fits."
 
 # The first pattern that the log matches wins. {0} is the pattern's first group.
 _KNOWN = (
@@ -41,6 +41,31 @@ _KNOWN = (
         r"no kernel image is available|unsupported toolchain|driver version is insufficient",
         "this build does not suit the card or its driver",
         "Run `graft build-fork` on this machine.",
+    ),
+    (
+        r"Failed to connect to (\S+)",
+        "no worker answers at {0}",
+        "Start `graft worker` there, with a --host that this machine can reach.",
+    ),
+    (
+        r"Remote RPC server crashed|RPC server version mismatch",
+        "a worker went away, or cannot run this model",
+        "See that worker's log. All machines need builds of the same graft.",
+    ),
+    (
+        r"RPC not supported in this build",
+        "this build cannot use workers",
+        _OUR_BUILD,
+    ),
+    (
+        r"unknown model architecture: '(.*?)'",
+        "this build cannot run the file: it does not know the architecture {0}",
+        "Build a newer llama.cpp: `graft build-fork --stock --source GIT_URL`.",
+    ),
+    (
+        r"(mismatch between text model .*)|(failed to load multimodal model)",
+        "the projector does not suit this model: {0}",
+        "Give --mmproj the file that is published beside the model.",
     ),
     (
         r"out of memory|failed to allocate|unable to allocate|std::bad_alloc",

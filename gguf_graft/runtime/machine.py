@@ -5,6 +5,7 @@ import os
 import platform
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -14,11 +15,37 @@ from gguf_graft.runtime.programs import capture
 GIB = 1 << 30
 
 
+@dataclass(frozen=True)
+class Card:
+    """An accelerator, and its memory in bytes."""
+
+    name: str
+    total: int
+    free: int
+
+
+def cards() -> list[Card]:
+    """The NVIDIA cards, as their driver reports them."""
+    found = re.findall(r"(?m)^(.+), (\d+), (\d+)$", _ask_driver("name,memory.total,memory.free"))
+    return [Card(name, int(total) << 20, int(free) << 20) for name, total, free in found]
+
+
+def driver_version() -> tuple[int, ...]:
+    """Empty without a driver that answers."""
+    found = re.match(r"\d+(\.\d+)+", _ask_driver("driver_version"))
+    return tuple(map(int, found[0].split("."))) if found else ()
+
+
+def card_memory_of(pid: int) -> int | None:
+    """The bytes that a process holds on NVIDIA cards, if the driver says."""
+    listing = _ask_driver("pid,used_memory", "compute-apps")
+    held = [int(size) << 20 for size in re.findall(rf"(?m)^{pid}, (\d+)$", listing)]
+    return sum(held) if held else None
+
+
 def card_architectures() -> tuple[str, ...]:
     """The compute capabilities of the NVIDIA cards, such as ("86",). Empty without a card."""
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    ok, output = capture(query, timeout=60)
-    found = re.findall(r"^\s*(\d{1,2})\.(\d)\s*$", output, re.MULTILINE) if ok else []
+    found = re.findall(r"^\s*(\d{1,2})\.(\d)\s*$", _ask_driver("compute_cap"), re.MULTILINE)
     return tuple(sorted({major + minor for major, minor in found}, key=int))
 
 
@@ -56,6 +83,12 @@ def compile_jobs(cores: int, memory: int, *, cuda: bool) -> int:
     """One job a core, as far as memory allows for the largest files."""
     per_job = (2.5 if cuda else 1.5) * GIB
     return max(1, min(cores, int(memory / per_job)))
+
+
+def _ask_driver(fields: str, about: str = "gpu") -> str:
+    query = ["nvidia-smi", f"--query-{about}={fields}", "--format=csv,noheader,nounits"]
+    ok, output = capture(query, timeout=60)
+    return output.replace("\r", "") if ok else ""
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

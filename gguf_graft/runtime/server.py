@@ -1,11 +1,12 @@
 """A llama-server process that lives for one `with` block."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +14,9 @@ from pathlib import Path
 from gguf_graft.errors import InputError, ServerError
 from gguf_graft.runtime import cache
 from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.client import Client
+from gguf_graft.runtime.client import Client, is_loopback, key_in_environment
 from gguf_graft.runtime.diagnosis import diagnose
-from gguf_graft.runtime.programs import child
+from gguf_graft.runtime.programs import Command, child
 from gguf_graft.runtime.settings import LOOPBACK, ServeSettings
 
 _LOG_TAIL = 1 << 16
@@ -38,27 +39,41 @@ class Server:
             raise self.post_mortem()
 
     def post_mortem(self) -> ServerError:
-        with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - _LOG_TAIL))
-            tail = file.read().decode(errors="replace")
-        return diagnose("llama-server", tail, self.process.wait(), f"The log is {self.log}.")
+        return post_mortem("llama-server", self.process, self.log)
 
 
 def address(settings: ServeSettings, host: str, port: int) -> tuple[str, int]:
-    """Where the server will listen, since the user's own arguments may say otherwise."""
+    """Where the server will listen, since the user's own arguments may say otherwise.
+
+    Beyond loopback it needs a key.
+    """
     given = settings.given("--port") or str(port)
     if not given.isdecimal() or int(given) > 65535:
         raise InputError(f"{given} is not a port", "Give a number up to 65535; 0 finds a free one.")
-    return settings.given("--host") or host, int(given)
+    hosts = settings.given("--host") or host
+    if not all(map(is_loopback, hosts.split(","))) and not (
+        settings.allow_no_key or api_key(settings)
+    ):
+        raise InputError(
+            f"anyone who can reach {hosts or 'this machine'} could use it: there is no API key",
+            "Set LLAMA_API_KEY or give --api-key-file; `graft serve --no-api-key` does without.",
+        )
+    return hosts, int(given)
 
 
 def api_key(settings: ServeSettings) -> str | None:
     """One of the keys that the server will ask for."""
     if file := settings.given("--api-key-file") or os.environ.get("LLAMA_ARG_API_KEY_FILE"):
-        lines = Path(file).read_text(encoding="utf-8").splitlines()
-        return next((line for line in lines if line and not line.startswith("#")), None)
-    keys = settings.given("--api-key") or os.environ.get("LLAMA_API_KEY", "")
-    return keys.split(",")[0] or None
+        lines = Path(file).read_bytes().decode(errors="replace").split("\n")
+        keys = [line for line in lines if line and not line.startswith("#")]
+        # The server would take a carriage return or a byte-order mark for a part of the key.
+        if not keys or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            raise InputError(
+                f"{file} does not hold API keys that a client could send",
+                "Write one key a line, in ASCII without spaces, with Unix line endings.",
+            )
+        return keys[0]
+    return key_in_environment()
 
 
 def claim_port(host: str, port: int) -> int:
@@ -75,6 +90,35 @@ def claim_port(host: str, port: int) -> int:
         ) from error
 
 
+def reachable(host: str) -> str:
+    """The address at which this machine reaches something that listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+@contextmanager
+def logged_child(
+    command: Command, env: Mapping[str, str], log: Path
+) -> Iterator["subprocess.Popen[bytes]"]:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    # A server holds nothing worth saving, and a busy one is slow to heed a polite signal.
+    kill = getattr(signal, "SIGKILL", signal.SIGTERM)
+    with log.open("wb") as sink, ExitStack() as stack:
+        try:
+            process = stack.enter_context(child(command, env=env, stdout=sink, orphan_signal=kill))
+        except OSError as error:
+            hint = "--server takes a llama-server built for this machine."
+            raise ServerError(f"cannot run {command[0]}: {error.strerror}", hint) from error
+        yield process
+
+
+def post_mortem(program: str, process: "subprocess.Popen[bytes]", log: Path) -> ServerError:
+    code = process.wait()
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL))
+        tail = file.read().decode(errors="replace")
+    return diagnose(program, tail, code, f"The log is {log}.")
+
+
 @contextmanager
 def start_server(
     settings: ServeSettings, build: Build, *, host: str = LOOPBACK, port: int = 0
@@ -84,27 +128,18 @@ def start_server(
     The log is kept if the server fails, or if the port was named.
     """
     host, named = address(settings, host, port)
-    host = host.split(",")[0]
-    port = claim_port(host, named)
-    reach = {"0.0.0.0": LOOPBACK, "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+    first = host.split(",")[0]
+    port = claim_port(first, named)
+    reach = reachable(first)
     prefix = settings.given("--api-prefix") or ""
-    client = Client(f"http://{reach}:{port}{prefix}", api_key(settings))
+    client = Client(
+        f"http://{f'[{reach}]' if ':' in reach else reach}:{port}{prefix}", api_key(settings)
+    )
     command = [str(build.server), *settings.arguments(host, port)]
     if settings.given("--port") and not named:
         command += ["--port", str(port)]
     log = cache.home() / "logs" / f"llama-server-{port}.log"
-    log.parent.mkdir(parents=True, exist_ok=True)
-    env = build.environment(invariant=settings.invariant)
-    # The server holds nothing worth saving, and a busy one is slow to heed a polite signal.
-    kill = getattr(signal, "SIGKILL", signal.SIGTERM)
-
-    with ExitStack() as stack:
-        sink = stack.enter_context(log.open("wb"))
-        try:
-            process = stack.enter_context(child(command, env=env, stdout=sink, orphan_signal=kill))
-        except OSError as error:
-            hint = "--server takes a llama-server built for this machine."
-            raise ServerError(f"cannot run {build.server}: {error.strerror}", hint) from error
+    with logged_child(command, build.environment(invariant=settings.invariant), log) as process:
         server = Server(client, process, log)
         while not client.is_healthy():
             if process.poll() is not None:
@@ -117,5 +152,6 @@ def start_server(
                 process.wait(2)  # a dying server drops the connection before it exits
                 raise server.post_mortem() from error
             raise ServerError(error.message, f"{error.hint} The log is {log}.") from error
-    if not named:
+        has_died = process.poll() is not None
+    if not (named or has_died):
         log.unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import pytest
 
 from gguf_graft import assets
 from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.results import load_result
 
 DONOR = assets.SAPLING_DONOR
 SHORT = ("--runs", 1, "--tokens", 48)
@@ -66,12 +67,35 @@ def test_running_servers(command, serving):
     assert command("probe", plain, "--draft", 2).refused("--draft does not apply")
 
 
-def test_simulated_acceptance_is_called_so_and_keys_stay_out(fork, command):
-    own = ["--spec-synth-rates", "0.7", "--api-key", "secret"]
+def test_simulated_acceptance_is_called_so_and_keys_stay_out(fork, command, monkeypatch, tmp_path):
+    monkeypatch.setenv("LLAMA_API_KEY", "sesame")
+    own = ["--result", tmp_path / "probe.json", "--", "--spec-synth-rates", "0.7"]
     arguments = ["probe", DONOR, "--server", fork.bin_dir, *SHORT, "--prompt", "Explain sum."]
-    assert "Simulated acceptance" in command(*arguments, "--", *own).out
-    report = command(*arguments, "--json", "--", *own).json
-    assert report["setup"]["server_args"] == [*own[:3], "***"]
+    assert "Simulated acceptance" in command(*arguments, *own).out
+    saved = (tmp_path / "probe.json").read_text()
+    assert ("simulated acceptance" in saved, "sesame" in saved) == (True, False)
+
+
+def test_depths(fork, command, tmp_path):
+    options = ["--depth", "1k,0", "--runs", 2, "--tokens", 20, "--server", fork.bin_dir]
+    result = command("probe", DONOR, *options, "--result", tmp_path / "depth.json")
+    assert [line.split()[:2] for line in result.out.splitlines()[2:7]] == [
+        *(["depth", "mode"], ["0", "plain"], ["0", "draft"], ["1,024", "plain"], ["1,024", "draft"])
+    ]
+    saved = load_result(tmp_path / "depth.json")
+    shallow, deep = saved.data["depths"]
+    assert (shallow["prompt_tokens"] < 64, deep["prompt_tokens"]) == (True, 1024)
+    for side in (deep["plain"], deep["drafted"]):
+        reading_ms = 1000 * 1024 / side["prefill_tokens_per_second"]
+        assert side["first_token_ms"] > reading_ms > 0  # the client's clock spans the server's
+        assert len(side["samples"]) == 2
+    assert deep["drafted"]["acceptance"] > 0
+    assert [[point.x for point in curve.points] for curve in saved.curves] == [[0, 1024]] * 6
+
+
+def test_a_depth_that_the_context_cannot_hold(command, serving):
+    assert command("probe", DONOR, "--depth", "1k", "--ctx", 1100).refused("cannot hold a depth")
+    assert command("probe", serving(), "--depth", "1k").refused("context of 512 tokens")
 
 
 def test_a_reply_that_is_all_thinking_is_flagged(command, serving, thinking):

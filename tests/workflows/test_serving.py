@@ -7,7 +7,9 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from itertools import takewhile
+from pathlib import Path
 
+import openai
 import psutil
 import pytest
 import requests
@@ -73,18 +75,39 @@ def test_it_drafts_on_loopback_and_the_server_never_outlives_it(fork, stop, code
 
 
 def test_options_reach_the_server_and_its_death_is_reported(fork):
-    options = ["--draft", "0", "--ctx", "512", "--no-invariant", "--", "--api-key", "secret"]
-    with graft_serve(DONOR, "--server", fork.server, *options, **{INVARIANT: "1"}) as running:
+    options = ["--draft", "0", "--ctx", "512", "--no-invariant"]
+    variables = {INVARIANT: "1", "LLAMA_API_KEY": "secret"}
+    with graft_serve(DONOR, "--server", fork.server, *options, **variables) as running:
         process, state, server = running
         url = state["base_url"].replace("/v1", "/slots")
         assert requests.get(url).status_code == 401
         [slot] = requests.get(url, headers={"Authorization": "Bearer secret"}).json()
         assert (slot["n_ctx"], slot["speculative"], state["drafts"]) == (512, False, None)
         assert INVARIANT not in server.environ()
+        assert "secret" not in f"{server.cmdline()} {state} {Path(state['log']).read_text()}"
 
         server.kill()
         assert process.wait() == 2
         assert "llama-server was killed" in process.stderr.read()
+
+
+def test_the_official_client(fork, tmp_path):
+    (tmp_path / "keys").write_text("# ours\nsesame\n")
+    options = ["--server", fork.bin_dir, "--api-key-file", tmp_path / "keys"]
+    with graft_serve(DONOR, *options, CONTEXT="512") as (_, state, _):
+        direct = openai.DefaultHttpxClient(trust_env=False)
+        client = openai.OpenAI(base_url=state["base_url"], api_key="sesame", http_client=direct)
+        [model] = client.models.list().data
+        talk = [{"role": "user", "content": "Explain mean."}]
+        request = {"model": model.id, "messages": talk, "temperature": 0, "max_tokens": 24}
+        whole = client.chat.completions.create(**request)
+        chunks = client.chat.completions.create(**request, stream=True)
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert streamed == whole.choices[0].message.content != ""
+        assert whole.timings["draft_n_accepted"] > 0
+        assert state["settings"]["ctx"] == 512
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="other").chat.completions.create(**request)
 
 
 def test_a_server_that_does_not_draft_is_stopped(fork, command, tmp_path):
@@ -101,7 +124,7 @@ def test_a_server_that_does_not_draft_is_stopped(fork, command, tmp_path):
 
 
 def test_a_death_in_mid_request_is_explained_and_the_log_kept(fork):
-    settings = serve_settings(DONOR, server_args=["--api-key", "secret"])
+    settings = serve_settings(DONOR)
     with (
         pytest.raises(ServerError, match="was killed") as caught,
         serve(settings, fork, port=0) as (server, _),

@@ -1,0 +1,1 @@
+"""Checks of any OpenAI-compatible server, as its clients would use it."""

@@ -1,0 +1,1 @@
+"""What llama-server will allocate for a model, worked out from the model's header."""

@@ -1,0 +1,26 @@
+"""The served checks on a model file, served just as `graft serve` would serve it."""
+
+from dataclasses import replace
+
+from gguf_graft.measure.checks.suite import Checklist, CheckReport, check_url
+from gguf_graft.measure.verdict import Failure, Setup
+from gguf_graft.runtime.builds import Build
+from gguf_graft.runtime.observer import SILENT, Observer
+from gguf_graft.runtime.settings import ServeSettings
+from gguf_graft.workflows.serving import serve
+
+
+def check_model(
+    settings: ServeSettings,
+    build: Build,
+    checklist: Checklist | None = None,
+    observer: Observer = SILENT,
+) -> CheckReport:
+    with serve(settings, build, port=0, observer=observer) as (server, _):
+        report = check_url(server.client, checklist or Checklist(), observer)
+        failures = report.failures
+        if server.process.poll() is not None:
+            death = server.post_mortem()
+            failures = [Failure("died", death.message, death.hint), *failures]
+    setup = Setup.of(settings, build)
+    return replace(report, passed=not failures, failures=failures, setup=setup)
