@@ -39,13 +39,14 @@ def demo(
     force: output.ForceOption = False,
     as_json: output.JsonOption = False,
 ) -> None:
-    """Run the whole recipe on Sapling, a tiny ternary model that ships with graft.
+    """Run the recipe of Sapling, a tiny model that ships with graft, then serve and check it.
 
     Example: graft demo --cpu
     """
     from gguf_graft.measure.verdict import REPORT_VERSION, raise_first
     from gguf_graft.runtime.builds import open_build
-    from gguf_graft.workflows.demo import CheckedFile, run_demo
+    from gguf_graft.workflows.demo import run_demo
+    from gguf_graft.workflows.recipe import StepResult
 
     if server:
         options.refuse("with --server", {"--cpu": cpu})
@@ -65,17 +66,18 @@ def demo(
         verdict = {"passed": not failures, "failures": failures}
         output.print_json({**verdict, **steps, "format_version": REPORT_VERSION})
     raise_first(failures)
-    if not as_json and isinstance(merged := steps["merge"], CheckedFile):
+    if not as_json and isinstance(merged := steps["merge"], StepResult):
         command = ["graft", "serve", str(merged.path), *(["--server", server] if server else [])]
         output.line(f"To serve it yourself: {shlex.join(command)}")
 
 
 def _show(step: Step) -> None:
     from gguf_graft.measure.probe import ProbeReport
-    from gguf_graft.workflows.demo import CheckedFile, ChosenBuild, SampleReply
+    from gguf_graft.workflows.demo import ChosenBuild, SampleReply
+    from gguf_graft.workflows.recipe import StepResult
 
-    if isinstance(step, CheckedFile):
-        output.line(f"{step.path}, {output.size(step.size)}")
+    if isinstance(step, StepResult):
+        output.line(f"{step.path or 'Without its head'}, {output.size(step.size)}")
         output.line(f"sha256 {step.sha256}, as the recipe expects")
     elif isinstance(step, ChosenBuild):
         output.line(f"{step.label}: {step.bin_dir}")

@@ -22,7 +22,13 @@ class Engine:
     """A loaded model."""
 
     def __init__(
-        self, model: str, key_type: str, value_type: str, threads: int, gpu_layers: int
+        self,
+        model: str,
+        key_type: str,
+        value_type: str,
+        threads: int,
+        gpu_layers: int,
+        vocab_only: bool = False,
     ) -> None:
         llama.llama_backend_init()
         self.defaults = llama.llama_context_default_params()
@@ -32,10 +38,10 @@ class Engine:
         self.defaults.type_v = getattr(llama, f"GGML_TYPE_{value_type.upper()}")
         self.defaults.n_threads = self.defaults.n_threads_batch = threads
         self.defaults.flash_attn_type = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED
-        self.defaults.n_outputs_max = self.defaults.n_outputs_max_per_seq = MAX_WIDTH
         self.defaults.swa_full = True
         parameters = llama.llama_model_default_params()
         parameters.n_gpu_layers = gpu_layers
+        parameters.vocab_only = vocab_only
         self.model = llama.llama_model_load_from_file(
             model.encode(errors="surrogateescape"), parameters
         )
@@ -47,10 +53,16 @@ class Engine:
             self.model
         ) or llama.llama_model_is_recurrent(self.model)
 
-    def tokenize(self, text: str) -> list[int]:
+    @property
+    def first_tokens(self) -> list[int]:
+        """What the model expects at the start of a sequence: its BOS token, or nothing."""
+        wanted = llama.llama_vocab_get_add_bos(self.vocab)
+        return [llama.llama_vocab_bos(self.vocab)] if wanted else []
+
+    def tokenize(self, text: str, *, special: bool = True) -> list[int]:
         data = text.encode()
-        ids = (llama.llama_token * (len(data) + 8))()
-        count = llama.llama_tokenize(self.vocab, data, len(data), ids, len(ids), True, False)
+        ids = (llama.llama_token * (3 * len(data) + 8))()  # a space may become three byte tokens
+        count = llama.llama_tokenize(self.vocab, data, len(data), ids, len(ids), special, False)
         return list(ids[:count])
 
     def text(self, tokens: Sequence[int]) -> str:
@@ -61,9 +73,12 @@ class Engine:
         return data.decode(errors="replace")
 
     @contextmanager
-    def sequence(self, length: int, snapshots: int = 0) -> Iterator["Decoder"]:
+    def sequence(
+        self, length: int, snapshots: int = 0, outputs: int = MAX_WIDTH
+    ) -> Iterator["Decoder"]:
         """A context for `length` tokens, whose recurrent state can go back `snapshots` of them."""
         self.defaults.n_ctx, self.defaults.n_rs_seq = length, snapshots
+        self.defaults.n_outputs_max = self.defaults.n_outputs_max_per_seq = outputs
         context = llama.llama_init_from_model(self.model, self.defaults)
         if not context:
             raise RuntimeError(f"cannot make a context of {length} tokens")
@@ -112,6 +127,10 @@ class Decoder:
     def logits(self, row: int = -1) -> Logits:
         pointer = llama.llama_get_logits_ith(self._context, row)
         return np.ctypeslib.as_array(pointer, (self._engine.vocab_size,)).copy()
+
+    def clear(self) -> None:
+        llama.llama_memory_clear(self._memory, True)
+        self.position = 0
 
     def roll_back(self, position: int) -> bool:
         """Drop the tokens from `position` on, as the server drops a rejected draft."""

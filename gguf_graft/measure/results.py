@@ -141,7 +141,7 @@ def check_result_path(path: Path, force: bool = False) -> None:
         raise OutputError(f"{path} is a model's name", "A result is JSON: name it like probe.json.")
     if path.is_file() and path.stat().st_size:
         with path.open("rb") as file:
-            if b'"graft-' not in file.read(256):
+            if b'"graft-result"' not in file.read(256):
                 hint = "Name another file, or delete that one yourself."
                 raise OutputError(f"{path} exists, and is not a result", hint)
 

@@ -108,18 +108,19 @@ class Subject:
     def at(cls, url: str, observer: Observer = SILENT) -> "Subject":
         """A running server, as it describes itself."""
         client = Client(url)
-        name, build = "unknown", None
+        name, build, flags = "unknown", None, []
         with suppress(GraftError, LookupError, TypeError):
             name = str(client.get("/v1/models")["data"][0]["id"])
         with suppress(GraftError, LookupError, TypeError):
             properties = client.get("/props")
             name = str(properties["model_path"])
             build = BuildRecord(f"llama-server {properties['build_info']}")
+            flags = ["-c", str(properties["default_generation_settings"]["n_ctx"])]
         models = [ModelFile("model", re.split(r"[/\\]", name)[-1])]
         if client.is_local and Path(name).is_absolute():
             with suppress(GraftError):
                 models = model_files(Path(name), "model", observer)
-        return cls(models, build, hardware=Hardware.here() if client.is_local else None)
+        return cls(models, build, flags, hardware=Hardware.here() if client.is_local else None)
 
 
 def model_files(path: Path, role: str, observer: Observer = SILENT) -> list[ModelFile]:

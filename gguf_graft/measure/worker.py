@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from gguf_graft.measure import forcing
 from gguf_graft.measure.bits import compare_bits
 from gguf_graft.measure.decoder import MAX_WIDTH, Decoder, Engine, Logits
 from gguf_graft.measure.prompts import filler
@@ -109,8 +110,15 @@ def _with_rollbacks(
 
 def main(request_path: str) -> None:
     request = json.loads(Path(request_path).read_bytes())
-    jobs: dict[str, Callable[..., Events]] = {"margin": margin, "numerics": numerics}
+    jobs: dict[str, Callable[..., Events]] = {
+        "margin": margin,
+        "numerics": numerics,
+        "tokenize": forcing.tokenize,
+        "record": forcing.record,
+        "compare": forcing.compare,
+    }
     with os.fdopen(os.dup(1), "w") as events:
         os.dup2(2, 1)  # whatever the library prints belongs in the log
-        for event in jobs[request["job"]](Engine(**request["engine"]), **request["arguments"]):
+        engine = Engine(**request["engine"], vocab_only=request["job"] == "tokenize")
+        for event in jobs[request["job"]](engine, **request["arguments"]):
             print(json.dumps(event), file=events, flush=True)

@@ -1,10 +1,11 @@
-"""Recipes: a model's inputs, the hashes that they should give, and how to serve it."""
+"""Recipes: a model's inputs, the steps that make it, their hashes, and how to serve it."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field
 
 from gguf_graft import assets
 from gguf_graft.format.fields import Metadata
@@ -14,6 +15,24 @@ RECIPE_VERSION = 1
 
 CacheType = Literal["f16", "q8_0", "q4_0"]
 
+_METADATA_TABLES = ("match", "set")  # their keys are a model's, in which letter case counts
+_WORDS = ("action", "cache_type", "sha256", "donor", "trunk", "head", "model", "input")
+
+
+def _file_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w .+-]{0,150}(?<![ .])", name):
+        raise ValueError(f"{name!r} is not a plain name; a recipe writes only in its own folder")
+    return name
+
+
+def _model_name(name: str) -> str:
+    if not _file_name(name).endswith(".gguf"):
+        raise ValueError(f"{name!r} does not end in .gguf")
+    return name
+
+
+Output = Annotated[str, AfterValidator(_model_name)]
+
 
 class _Table:
     __pydantic_config__: ClassVar[ConfigDict] = {"extra": "forbid"}
@@ -21,13 +40,80 @@ class _Table:
 
 @dataclass(frozen=True)
 class Fingerprint(_Table):
-    size: int
+    size: Annotated[int, Field(gt=0)]
     sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 @dataclass(frozen=True)
 class RecipeInput(Fingerprint):
     location: str
+    """An address, with its revision if it is the Hub's; or a path from the recipe's folder."""
+
+
+@dataclass(frozen=True)
+class Fetch(_Table):
+    action: Literal["fetch"]
+    input: str
+    output: Output
+
+
+@dataclass(frozen=True)
+class Extract(_Table):
+    action: Literal["extract"]
+    donor: str
+    output: Output
+    embed_tokens: bool = True
+    shared_head: bool = False
+    sidecar: bool = False
+    quant: str | None = None
+    reference_layout: bool = False
+
+
+@dataclass(frozen=True)
+class Merge(_Table):
+    action: Literal["merge"]
+    trunk: str
+    head: str
+    output: Output
+    embed_tokens: bool = False
+    replace: bool = False
+    reference_layout: bool = False
+
+
+@dataclass(frozen=True)
+class Repack(_Table):
+    action: Literal["repack"]
+    model: str
+    output: Output
+    to: str
+
+
+@dataclass(frozen=True)
+class Edit(_Table):
+    action: Literal["edit"]
+    model: str
+    output: Output
+    set: dict[str, str | bool | int | float] = field(default_factory=dict)
+    delete: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Verify(_Table):
+    """Checks that `model` without its head is `trunk`, which is compared by hash and not read."""
+
+    action: Literal["verify"]
+    model: str
+    trunk: str
+    output: ClassVar[None] = None
+
+
+Step = Fetch | Extract | Merge | Repack | Edit | Verify
+
+
+def sources_of(step: Step) -> list[str]:
+    """The inputs and earlier steps whose files `step` reads."""
+    roles = ["model"] if isinstance(step, Verify) else ["input", "donor", "model", "trunk", "head"]
+    return [getattr(step, role) for role in roles if hasattr(step, role)]
 
 
 @dataclass(frozen=True)
@@ -50,31 +136,71 @@ class Serving(_Table):
 @dataclass(frozen=True)
 class Recipe(_Table):
     format_version: int
-    name: str
+    name: Annotated[str, AfterValidator(_file_name)]
     description: str = ""
     match: dict[str, str | int] = field(default_factory=dict)
     """Metadata by which a model is recognised as this recipe's."""
     inputs: dict[str, RecipeInput] = field(default_factory=dict)
+    steps: dict[str, Annotated[Step, Field(discriminator="action")]] = field(default_factory=dict)
     expected: dict[str, Fingerprint] = field(default_factory=dict)
+    """What each step's output must be."""
     serve: Serving = Serving()
+
+    def __post_init__(self) -> None:
+        known, outputs = set(self.inputs), set()
+        for name, step in self.steps.items():
+            for source in sources_of(step):
+                if source not in known:
+                    raise ValueError(f"steps.{name}: {source!r} is no input and no earlier file")
+            if isinstance(step, Fetch | Verify):
+                source = step.input if isinstance(step, Fetch) else step.trunk
+                if source not in self.inputs:
+                    raise ValueError(f"steps.{name}: {source!r} is not an input")
+            if name in known:
+                raise ValueError(f"steps.{name}: an input has that name too")
+            if step.output:
+                if step.output.casefold() in outputs:
+                    raise ValueError(f"steps.{name}: an earlier step writes {step.output} too")
+                known.add(name)
+                outputs.add(step.output.casefold())
+        # A misspelt name would leave a step unchecked without a word.
+        for name in self.expected if self.steps else ():
+            if name not in known - set(self.inputs):
+                raise ValueError(f"expected.{name}: no step of that name writes a file")
+
+    def pin(self, name: str) -> Fingerprint | None:
+        """The size and hash that the input or step called `name` must have, if they are given."""
+        step = self.steps.get(name)
+        found = self.inputs.get(step.input if isinstance(step, Fetch) else name)
+        return Fingerprint(found.size, found.sha256) if found else self.expected.get(name)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    return dict(sorted((path.stem, path) for path in assets.RECIPES.glob("*.toml")))
+
+
+def recipe_path(name: str | Path) -> Path:
+    """The file of a shipped recipe, of the one in a folder, or else `name` itself."""
+    path = shipped_recipes().get(str(name).lower(), Path(name))
+    return path / "recipe.toml" if path.is_dir() else path
 
 
 def load_recipe(name: str | Path) -> Recipe:
     """A shipped recipe by its name, or any other by its path."""
-    shipped = _shipped()
     return read_document(
-        shipped.get(str(name), Path(name)),
-        parse_toml,
+        recipe_path(name),
+        lambda text: _in_lower_case(parse_toml(text)),
         Recipe,
         kind="a recipe",
         version=RECIPE_VERSION,
-        hint=f"Give {', '.join(shipped)} or a TOML file like those in {assets.RECIPES}.",
+        hint=f"Give {', '.join(shipped_recipes())} or a TOML file; "
+        "`graft recipe show sapling --toml` prints one.",
     )
 
 
 def recipe_for(metadata: Metadata) -> Recipe | None:
     """The shipped recipe that recognises this model."""
-    for recipe in map(load_recipe, _shipped()):
+    for recipe in map(load_recipe, shipped_recipes()):
         if recipe.match and all(
             key in metadata and metadata[key].value == value for key, value in recipe.match.items()
         ):
@@ -82,5 +208,13 @@ def recipe_for(metadata: Metadata) -> Recipe | None:
     return None
 
 
-def _shipped() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(assets.RECIPES.glob("*.toml"))}
+def _in_lower_case(table: dict[str, Any]) -> dict[str, Any]:
+    lowered: dict[str, Any] = {}
+    for written, value in table.items():
+        key = written.lower()
+        if key in lowered:
+            raise ValueError(f"{written} is given twice")
+        if isinstance(value, dict) and key not in _METADATA_TABLES:
+            value = _in_lower_case(value)
+        lowered[key] = value.lower() if key in _WORDS and isinstance(value, str) else value
+    return lowered

@@ -17,7 +17,7 @@ from urllib3.util import Retry
 from gguf_graft import __version__
 from gguf_graft.errors import InputError
 from gguf_graft.format.header import FIRST_READ, MAX_HEADER_BYTES
-from gguf_graft.storage.source import Source, TransferError
+from gguf_graft.storage.source import NotFound, Source, TransferError, Unavailable
 
 TIMEOUT = 30.0  # seconds of silence before a connection is given up
 ATTEMPTS = 8  # failures in a row, without a byte gained, before the file is
@@ -135,7 +135,7 @@ class HttpSource(Source):
             if "CERTIFICATE" not in str(error):
                 raise _Hiccup("the secure connection failed") from None
             message = f"{self.label}: the server's certificate is not trusted"
-            raise InputError(message, "Behind a proxy, set REQUESTS_CA_BUNDLE.") from None
+            raise Unavailable(message, "Behind a proxy, set REQUESTS_CA_BUNDLE.") from None
         except requests.Timeout:
             raise _Hiccup("the server did not answer") from None
         except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
@@ -168,9 +168,10 @@ class HttpSource(Source):
         if status == 200 or (
             response.headers.get("Content-Encoding", "identity") != "identity" and status == 206
         ):
-            raise InputError(f"{self.label}: the server ignores range requests", _DOWNLOAD_IT)
+            raise Unavailable(f"{self.label}: the server ignores range requests", _DOWNLOAD_IT)
         if status != 206:
-            raise InputError(f"{self.label}: {answer}", self.access_hint)
+            kind = NotFound if status == 404 else Unavailable
+            raise kind(f"{self.label}: {answer}", self.access_hint)
 
     def _check_range(self, response: requests.Response, start: int, end: int) -> None:
         sent = response.headers.get("Content-Range", "")

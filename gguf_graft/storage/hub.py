@@ -12,7 +12,7 @@ from huggingface_hub import constants, get_token, hf_hub_url, try_to_load_from_c
 
 from gguf_graft.errors import InputError
 from gguf_graft.storage.http import HttpSource, display
-from gguf_graft.storage.source import LocalSource, Source, TransferError
+from gguf_graft.storage.source import LocalSource, NotFound, Source, TransferError
 
 _HUB_LINK = r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -92,6 +92,8 @@ class _HubSource(HttpSource):
         commit = self.first_headers.get("X-Repo-Commit", "")
         self.file = replace(file, revision=commit) if _COMMIT.fullmatch(commit) else file
         self.url = self.file.url()
+        stated = re.fullmatch(r'"?([0-9a-f]{64})"?', self.first_headers.get("X-Linked-Etag", ""))
+        self.stated_sha256 = stated[1] if stated else None
 
     def sibling(self, name: str) -> Source:
         return _open(self.file.beside(name))
@@ -102,7 +104,7 @@ def _open(file: HubFile) -> Source:
     if cached and (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(file.revision)):
         return cached
     if constants.HF_HUB_OFFLINE:
-        raise InputError(f"{file} is not in the Hub's cache", "Unset HF_HUB_OFFLINE to fetch it.")
+        raise NotFound(f"{file} is not in the Hub's cache", "Unset HF_HUB_OFFLINE to fetch it.")
     try:
         source = _HubSource(file)
     except TransferError:

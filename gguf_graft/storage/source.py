@@ -22,6 +22,14 @@ class TransferError(InputError):
     """A server kept failing. What has been fetched so far is still good."""
 
 
+class Unavailable(InputError):
+    """A server would not give a file, which says nothing about the file itself."""
+
+
+class NotFound(Unavailable):
+    """A server has no such file."""
+
+
 class Source(ABC):
     """A fixed run of bytes. One that changes while it is in use raises InputError."""
 
@@ -30,6 +38,7 @@ class Source(ABC):
     size: int
     identity: str | None = None  # the same in a later run only if the bytes are
     path: Path | None = None
+    stated_sha256: str | None = None  # what its server says of it, which nothing has checked
     remote = False
 
     @abstractmethod

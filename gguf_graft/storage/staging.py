@@ -39,6 +39,14 @@ def _folder_for(target: Path) -> Path:
     return target.with_name(f".{target.name[:48]}.{checksum:08x}.partial")
 
 
+def staged_size(target: Path) -> int:
+    """The bytes that an interrupted write of `target` has left on the disk."""
+    try:
+        return (_folder_for(target) / "data").stat().st_size
+    except OSError:
+        return 0
+
+
 class StagedFile:
     """A context in which to write one file. Leaving it without `publish` leaves the target alone.
 
@@ -55,6 +63,9 @@ class StagedFile:
 
     def __enter__(self) -> StagedFile:
         self._folder.mkdir(exist_ok=True)
+        # A downloaded folder could bring such a link along, to have some other file overwritten.
+        if any(path.is_symlink() for path in (self._folder, *self._folder.iterdir())):
+            raise OutputError(f"{self._folder} is a link, or holds one", "Delete it.")
         try:
             self._lock.acquire()
         except filelock.Timeout:

@@ -1,0 +1,82 @@
+"""Whether one answer is right."""
+
+import importlib
+import importlib.util
+import re
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from gguf_graft.errors import InputError
+from gguf_graft.measure.tasks.answers import Answer
+from gguf_graft.measure.tasks.problems import Problem
+
+Outcome = Literal["correct", "wrong", "unreadable", "empty", "cut_off"]
+
+_LIBRARIES = {"numeric": ["math_verify"], "choice": [], "instructions": ["langdetect", "nltk"]}
+_SECONDS = 10  # for SymPy, which an answer such as 9^9^9 would keep busy for ever
+_DRESSING = r"(?:[\s*_$:({\[]|\\(?:boxed|text|textbf|mathrm|mathbf)\b|\\\()*"
+_STATED = re.compile(
+    rf"(?:(?i:answer|choice|option)[*_]*(?:\s+(?i:is)\b|\s*:)|(?=\\boxed)){_DRESSING}"
+    rf"(?:(?i:option|choice)\s+\(?)?([A-Z])(?![\w'])(?![*)]*\s*(?:or|and|/)\s*[*(]*[A-Z]\b)"
+)
+_WORD = re.compile(r"[AI] [a-z]")  # the article or the pronoun, not a choice
+_ALONE = re.compile(rf"{_DRESSING}([A-Z])(?:[*_]*[).:\]][^\n]*|[\s*_$}}]*)")
+
+
+@dataclass(frozen=True)
+class Grade:
+    outcome: Outcome
+    strict: tuple[bool, ...] = ()
+    loose: tuple[bool, ...] = ()
+    """For each instruction, whether it was followed."""
+
+
+def check_libraries(problems: Iterable[Problem]) -> None:
+    for kind in {problem.kind for problem in problems}:
+        for name in _LIBRARIES[kind]:
+            if importlib.util.find_spec(name) is None:
+                raise InputError(
+                    f"scoring these problems needs {name}, which is not installed",
+                    "Install graft's `eval` extra: pip install 'gguf-graft[eval]'",
+                )
+
+
+def grade(problem: Problem, answer: Answer, tokens: int | None = None) -> Grade:
+    """With `tokens`, as if that had been the limit. An unfinished answer is never right."""
+    _, closed, text = answer.text.rpartition("</think>")
+    text = "" if not closed and text.lstrip().startswith("<think>") else text.strip()
+    unmet = (False,) * len(problem.instructions)
+    if answer.finish_reason == "length" or (tokens and (answer.tokens or 0) > tokens):
+        return Grade("cut_off", unmet, unmet)
+    if not text:
+        return Grade("empty", unmet, unmet)
+    if problem.kind == "instructions":
+        strict = tuple(instruction.is_followed(text) for instruction in problem.instructions)
+        loose = tuple(instruction.is_loosely_followed(text) for instruction in problem.instructions)
+        return Grade("correct" if all(strict) else "wrong", strict, loose)
+    right = (_is_right_choice if problem.kind == "choice" else _is_right_number)(problem, text)
+    return Grade("unreadable" if right is None else "correct" if right else "wrong")
+
+
+def _is_right_choice(problem: Problem, text: str) -> bool | None:
+    """The last letter that is stated as the answer; or a reply that is only one choice."""
+    stated = [found[1] for found in _STATED.finditer(text) if not _WORD.match(text, found.start(1))]
+    if not stated and (alone := _ALONE.fullmatch(text)):
+        stated = [alone[1]]
+    if not stated or stated[-1] not in problem.letters:
+        return None
+    return stated[-1] in problem.answer
+
+
+def _is_right_number(problem: Problem, text: str) -> bool | None:
+    library: Any = importlib.import_module("math_verify")
+    # Its time limit is an alarm signal, which only the main thread can set.
+    seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
+    last_box = text.rfind("\\boxed")
+    found = library.parse(text[max(last_box, 0) :], parsing_timeout=seconds)
+    if not found:
+        return None
+    wanted = library.parse(f"${problem.answer}$", parsing_timeout=seconds)
+    return bool(library.verify(wanted, found, timeout_seconds=seconds))

@@ -1,0 +1,129 @@
+"""What a model's headers say that it holds, in terms that suit both GGUF and safetensors."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from gguf_graft.findings import Finding
+from gguf_graft.format.heads import split_name
+from gguf_graft.format.scales import Floats
+from gguf_graft.storage import Model, Tensor
+from gguf_graft.storage.plan import Span
+from gguf_graft.storage.source import Source
+from gguf_graft.surgery import health
+from gguf_graft.surgery.head import EMBED_TOKENS, SHARED_HEAD
+
+PARTS = ("trunk", "embeddings", "output", "head", "vision", "audio", "buffers")
+
+_LOADER_NAME_LIMIT = 63
+_GGUF_PARTS = {
+    "buffers": r"rope_(freqs|factors)",
+    "embeddings": r"(per_layer_)?token_embd\.|position_embd\.|token_types\.",
+    "output": r"output\.",
+    "audio": r"a\.|mm\.a\.",
+    "vision": r"v\.|mm\.|resampler\.",
+}
+
+
+@dataclass(frozen=True)
+class Item:
+    """One stored tensor. Scales, indexes and buffers have elements but stand for no weights."""
+
+    name: str
+    part: str
+    scheme: str
+    elements: int
+    span: Span
+    floats: Floats | None
+    weights: int
+    repeated: bool = False
+    """Its weights are a second copy of a table, so they are not parameters again."""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    format: str
+    sources: list[Source]
+    items: list[Item]
+    findings: list[Finding]
+    deeper: Callable[[], Iterable[Finding]] = field(default=tuple)
+    """Faults that only the weights show."""
+
+
+@dataclass(frozen=True)
+class Count:
+    """Bits per weight counts every byte, scales included, against every stored weight."""
+
+    name: str
+    parameters: int
+    stored_elements: int
+    size: int
+    bits_per_weight: float | None
+
+    @classmethod
+    def of(cls, name: str, items: list[Item]) -> Count:
+        size, weights = sum(item.span.size for item in items), sum(item.weights for item in items)
+        parameters = sum(item.weights for item in items if not item.repeated)
+        elements = sum(item.elements for item in items)
+        return cls(name, parameters, elements, size, 8 * size / weights if weights else None)
+
+
+def gguf_inventory(model: Model) -> Inventory:
+    findings = [*health.type_findings(model), *health.structure_findings(model), *_faults(model)]
+    items = [_item(tensor, model) for tensor in model.tensors.values()]
+    return Inventory("gguf", model.sources, items, findings, lambda: health.weight_findings(model))
+
+
+def _item(tensor: Tensor, model: Model) -> Item:
+    name = tensor.name
+    part = next((part for part, start in _GGUF_PARTS.items() if re.match(start, name)), "trunk")
+    if split_name(name)[0] in model.head.blocks:
+        part = "head"
+    module, _, leaf = name.rpartition(".")
+    scaled = model.tensors.get(f"{module}.weight") if leaf in ("scale", "input_scale") else None
+    is_scale = scaled is not None and scaled.type.name in ("NVFP4", "F8_E4M3")
+    return Item(
+        name,
+        part,
+        (scaled if scaled and is_scale else tensor).type.name,
+        tensor.elements,
+        Span(tensor.source, tensor.start, tensor.size),
+        Floats.of(tensor.type, model.order),
+        weights=0 if is_scale or part == "buffers" else tensor.elements,
+        repeated=model.head.has_trunk and (EMBED_TOKENS in name or SHARED_HEAD in name),
+    )
+
+
+def _faults(model: Model) -> Iterator[Finding]:
+    """What graft can read, but llama.cpp's loader would refuse."""
+    for shard in model.shards:
+        position = shard.data_start
+        for tensor in shard.tensors:
+            if tensor.start != position:
+                message = f"{tensor.name} does not start where the tensor before it ends"
+                yield Finding("error", "gap", tensor.name, message)
+                break
+            position += tensor.size + -tensor.size % shard.alignment
+        else:
+            if (extra := shard.source.size - position) > 0:
+                message = f"{shard.source.name} has {extra:,} bytes after its last tensor"
+                yield Finding("note", "trailing-bytes", shard.source.name, message)
+    for name in model.tensors:
+        if len(name.encode(errors="replace")) > _LOADER_NAME_LIMIT:
+            yield Finding("error", "long-name", name, f"the name {name} is too long for llama.cpp")
+    if not model.tensors:
+        yield Finding("warning", "no-tensors", model.label, "the file has no tensors")
+    stored = {split_name(name)[0] for name in model.tensors}
+    blocks = range(min(model.head.trunk_blocks, 10_000) if model.head.has_trunk else 0)
+    if missing := [block for block in blocks if block not in stored]:
+        message = f"{len(missing)} of {len(blocks)} blocks have no tensors, first blk.{missing[0]}"
+        yield Finding("error", "missing-blocks", f"blk.{missing[0]}", message)
+    tokens, table = (
+        model.metadata.get("tokenizer.ggml.tokens"),
+        model.tensors.get("token_embd.weight"),
+    )
+    if tokens and tokens.count and table and table.shape[-1] != tokens.count:
+        message = f"{table.name} has {table.shape[-1]:,} rows for {tokens.count:,} tokens"
+        yield Finding("error", "vocabulary-size", table.name, message)

@@ -1,0 +1,253 @@
+"""Running a recipe: do the steps that are not yet done, and hold every file to its hash."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from gguf_graft.errors import CheckFailed, InputError, OutputError
+from gguf_graft.findings import Finding
+from gguf_graft.format.plain import jsonable
+from gguf_graft.runtime import cache
+from gguf_graft.runtime.observer import SILENT, Observer
+from gguf_graft.runtime.recipes import Fingerprint, Verify, load_recipe, recipe_path, sources_of
+from gguf_graft.storage.source import Location, is_address, open_source
+from gguf_graft.storage.staging import check_target, staged_size
+from gguf_graft.storage.writer import Progress, check_space
+from gguf_graft.surgery.strip import strip
+from gguf_graft.workflows.steps import Journal, copy, perform
+
+_UNVERIFIED = ".unverified"
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """A `verify` step has no path; its size and hash are those of the stripped model."""
+
+    name: str
+    action: str
+    path: Path | None
+    size: int
+    sha256: str
+    expected: bool
+    """The recipe gives this hash. If it gives none, nothing but the inputs was checked."""
+    skipped: bool
+    findings: Sequence[Finding] = ()
+
+
+@dataclass(frozen=True)
+class RecipeReport:
+    recipe: str
+    model: Path
+    steps: list[StepResult]
+
+
+def run_recipe(
+    recipe: str | Path,
+    folder: str | os.PathLike[str] | None = None,
+    *,
+    inputs: Mapping[str, Location] | None = None,
+    force: bool = False,
+    observer: Observer = SILENT,
+) -> RecipeReport:
+    """Run a recipe in `folder`, by default one of its name. `inputs` says where else they are."""
+    run = RecipeRun(recipe, folder, inputs=inputs, force=force, observer=observer)
+    return RecipeReport(run.recipe.name, run.model, list(run.steps()))
+
+
+class RecipeRun:
+    """Making one finds out what is left to do, and refuses what cannot be done. It writes nothing.
+
+    A step with an expected hash reads only the ranges that it needs of a remote input, since that
+    hash vouches for them. For any other step the input is downloaded whole, and checked.
+    """
+
+    def __init__(
+        self,
+        recipe: str | Path,
+        folder: str | os.PathLike[str] | None = None,
+        *,
+        inputs: Mapping[str, Location] | None = None,
+        force: bool = False,
+        observer: Observer = SILENT,
+    ) -> None:
+        self.recipe, self._observer = load_recipe(recipe), observer
+        self.folder = Path(folder or self.recipe.name)
+        steps = self.recipe.steps
+        self._paths = {name: self.folder / s.output for name, s in steps.items() if s.output}
+        if not self._paths:
+            raise InputError(
+                f"{recipe} has no steps that write a file", "Add a [steps.NAME] table."
+            )
+        self.model = list(self._paths.values())[-1]
+        self._inputs = self._locate(recipe_path(recipe).parent, inputs or {})
+        self._journal = Journal.read(self.folder)
+        self._keys = {name: wanted.sha256 for name, wanted in self.recipe.inputs.items()}
+        for name, step in steps.items():
+            self._keys[name] = cache.key(jsonable(step), [self._keys[s] for s in sources_of(step)])
+
+        self.finished: dict[str, Fingerprint] = {}
+        self.pending: list[str] = []
+        self._survey()
+        reads = [(source, name) for name in self.pending for source in sources_of(steps[name])]
+        self._needed = [name for name in self._inputs if any(name == read for read, _ in reads)]
+        self._downloads = {
+            source: self.folder / f"input-{self._keys[source][:12]}" / self._file_name(source)
+            for source, name in reads
+            if is_address(self._inputs.get(source, "")) and not self.recipe.pin(name)
+        }
+        self.space = self._check_outputs(force)
+
+    def steps(self) -> Iterator[StepResult]:
+        """Each step as it finishes. One that only led to files that are there is left out."""
+        files: dict[str, Location] = {**self._paths}
+        for name in self._needed:
+            self._check_input(name)
+            files[name] = self._inputs[name]
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for name, path in self._downloads.items():
+            files[name] = self._download(name, path)
+        for name, step in self.recipe.steps.items():
+            if name in self.finished:
+                yield self._result(name, self.finished[name], skipped=True)
+            elif name not in self.pending:
+                continue
+            elif isinstance(step, Verify):
+                trunk, progress = self.recipe.inputs[step.trunk], self._progress("Verifying")
+                strip(files[step.model], against=trunk.sha256, progress=progress)
+                yield self._result(name, Fingerprint(trunk.size, trunk.sha256))
+            else:
+                draft = _unverified(self._paths[name])
+                findings = perform(step, files, draft, self._progress(f"Writing {step.output}"))
+                found = self._accept(draft, self._paths[name], self.recipe.pin(name))
+                yield self._result(name, found, findings=findings)
+
+    def _locate(self, base: Path, given: Mapping[str, Location]) -> dict[str, Location]:
+        places: dict[str, Location] = {
+            name: wanted.location if is_address(wanted.location) else base / wanted.location
+            for name, wanted in self.recipe.inputs.items()
+        }
+        donors = {
+            getattr(step, role, None)
+            for step in self.recipe.steps.values()
+            for role in ("donor", "head")
+        }
+        for written, place in given.items():
+            if (name := written.lower()) not in places:
+                hint = f"It has {', '.join(places)}."
+                raise InputError(f"the recipe has no input called {name!r}", hint)
+            if name in donors and not str(place).partition("?")[0].endswith(self._file_name(name)):
+                raise InputError(
+                    f"{name} must be called {self._file_name(name)}: a graft records that name",
+                    "Rename your copy, or make a link to it under that name.",
+                )
+            places[name] = place
+        return places
+
+    def _file_name(self, name: str) -> str:
+        last = re.split(r"[/\\]", self.recipe.inputs[name].location.partition("?")[0])[-1]
+        return last if last.strip(".") and ":" not in last else "input.gguf"
+
+    def _survey(self) -> None:
+        """From the last step back, so that a finished file spares the steps that led to it."""
+        steps = self.recipe.steps
+        spent = {source for step in steps.values() if step.output for source in sources_of(step)}
+        wanted = set(steps) - spent
+        for name in reversed(steps):
+            path, pin = self._paths.get(name), self.recipe.pin(name)
+            known = pin or self._journal.done.get(self._keys[name])
+            if known and (path is None or self._holds(path, known)):
+                self.finished[name] = known
+            elif name in wanted:
+                self.pending.insert(0, name)
+                wanted.update(sources_of(steps[name]))
+        for name, step in steps.items():
+            if isinstance(step, Verify) and step.model in self.pending and name in self.finished:
+                del self.finished[name]
+                self.pending.append(name)
+
+    def _check_outputs(self, force: bool) -> int:
+        """The disk space that the rest of the run needs."""
+        local = [Path(place) for place in self._inputs.values() if not is_address(place)]
+        sizes = {name: wanted.size for name, wanted in self.recipe.inputs.items()}
+        space = sum(sizes[name] for name, path in self._downloads.items() if not path.exists())
+        for name, path in self._paths.items():
+            # Without an expected size, a guess: as large as all that it is made from.
+            guess = sum(sizes[source] for source in sources_of(self.recipe.steps[name]))
+            sizes[name] = pin.size if (pin := self.recipe.pin(name)) else guess
+            if name in self.pending:
+                space += max(0, sizes[name] - staged_size(_unverified(path)))
+                for target in (path, _unverified(path)) if self.folder.exists() else ():
+                    check_target(target, [file for file in local if file.exists()], force=True)
+                if os.path.lexists(path) and not force:
+                    message = f"{path} already exists, and is not what the recipe makes"
+                    raise OutputError(message, "Add --force to replace it, or use another folder.")
+        place = self.folder.absolute()
+        check_space(next(folder for folder in (place, *place.parents) if folder.exists()), space)
+        return space
+
+    def _check_input(self, name: str) -> None:
+        """A local file by its hash; a remote one by its size, and by the hash the Hub states."""
+        wanted, place = self.recipe.inputs[name], self._inputs[name]
+        hint = f"If you have that file, add --input {name}=PATH."
+        try:
+            source = open_source(place)
+        except InputError as error:
+            raise type(error)(error.message, f"{error.hint} {hint}") from None
+        if source.size != wanted.size:
+            message = f"has {source.size:,} bytes, but the recipe expects {wanted.size:,}"
+            raise CheckFailed(f"{source.label} {message}", hint)
+        found = source.stated_sha256 if is_address(place) else self._measure(Path(place)).sha256
+        if found not in (None, wanted.sha256):
+            message = f"has sha256 {found}, but the recipe expects {wanted.sha256}"
+            raise CheckFailed(f"{source.label} {message}", hint)
+
+    def _download(self, name: str, path: Path) -> Path:
+        wanted = self.recipe.inputs[name]
+        if path.parent.is_symlink():
+            raise OutputError(f"{path.parent} is a link out of the folder", "Delete it.")
+        if not self._holds(path, wanted):
+            path.parent.mkdir(exist_ok=True)
+            copy(self._inputs[name], _unverified(path), self._progress(f"Fetching {path.name}"))
+            self._accept(_unverified(path), path, wanted)
+        return path
+
+    def _accept(self, draft: Path, path: Path, wanted: Fingerprint | None) -> Fingerprint:
+        found = self._measure(draft)
+        if wanted and (found.size, found.sha256) != (wanted.size, wanted.sha256):
+            raise CheckFailed(
+                f"{path.name} has sha256 {found.sha256} and {found.size:,} bytes, "
+                f"but the recipe expects {wanted.sha256} and {wanted.size:,}",
+                f"An input or the recipe has changed. What was made is kept as {draft}.",
+            )
+        draft.replace(path)
+        return found
+
+    def _holds(self, path: Path, wanted: Fingerprint) -> bool:
+        same_size = path.is_file() and path.stat().st_size == wanted.size
+        return same_size and self._measure(path).sha256 == wanted.sha256
+
+    def _measure(self, path: Path) -> Fingerprint:
+        size = path.stat().st_size
+        if size > 1 << 28:
+            self._observer.progress(f"Hashing {path.name}")
+        return Fingerprint(size, cache.sha256_of(path))
+
+    def _progress(self, label: str) -> Progress:
+        report = partial(self._observer.progress, f"{label} (MB)")
+        return lambda done, total: report(done // 10**6, total // 10**6)
+
+    def _result(
+        self, name: str, found: Fingerprint, skipped: bool = False, findings: Sequence[Finding] = ()
+    ) -> StepResult:
+        if not skipped:
+            self._journal.record(self.folder, self._keys[name], found)
+        action, path = self.recipe.steps[name].action, self._paths.get(name)
+        expected = path is None or self.recipe.pin(name) is not None
+        return StepResult(name, action, path, found.size, found.sha256, expected, skipped, findings)
+
+
+def _unverified(path: Path) -> Path:
+    return path.with_name(path.name + _UNVERIFIED)
