@@ -86,7 +86,7 @@ def run(
 
     Example: graft recipe run bonsai-2 --input trunk=Ternary-Bonsai-2-27B-PTQ1_0.gguf
     """
-    from gguf_graft.runtime.recipes import shipped_recipes
+    from gguf_graft.runtime.recipes import recipe_path, shipped_recipes
     from gguf_graft.workflows.recipe import RecipeReport, RecipeRun
 
     places = {key: place for key, _, place in (text.partition("=") for text in inputs or [])}
@@ -120,7 +120,7 @@ def run(
     if as_json:
         output.print_json(report)
     else:
-        own = [] if name.lower() in shipped_recipes() else ["--recipe", name]
+        own = [] if name.lower() in shipped_recipes() else ["--recipe", str(recipe_path(name))]
         output.line(f"To serve it: {shlex.join(['graft', 'serve', str(job.model), *own])}")
 
 

@@ -13,7 +13,7 @@ from gguf_graft.cli import output
 from gguf_graft.errors import InputError
 
 if TYPE_CHECKING:
-    from gguf_graft.measure.results import Measured
+    from gguf_graft.measure.results import Measured, Result
     from gguf_graft.measure.subject import Subject
 
 ResultOption = Annotated[
@@ -44,10 +44,14 @@ class Saver:
 
     def save(self, kind: str, report: Measured, subject: Callable[[], Subject]) -> None:
         """Save `report`, passed or not. `subject` hashes the model, so it is called only then."""
-        if self.path:
-            from gguf_graft.measure.results import result_of, save_result
+        from gguf_graft.measure.results import result_of
 
-            command = output.command_line()
-            result = result_of(kind, report, subject(), label=self.label, command=command)
-            save_result(result, self.path, force=self.force)
+        self.keep(lambda typed: result_of(kind, report, subject(), label=self.label, command=typed))
+
+    def keep(self, result: Callable[[list[str]], Result]) -> None:
+        """Save what `result` makes of the command line."""
+        if self.path:
+            from gguf_graft.measure.results import save_result
+
+            save_result(result(output.command_line()), self.path, force=self.force)
             output.note(f"Saved the result in {self.path}")

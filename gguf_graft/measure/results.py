@@ -14,7 +14,7 @@ from gguf_graft import __version__
 from gguf_graft.errors import OutputError
 from gguf_graft.format.plain import jsonable
 from gguf_graft.measure.privacy import public_values, public_words, secrets_in
-from gguf_graft.measure.subject import Subject
+from gguf_graft.measure.subject import ModelFile, Subject
 from gguf_graft.runtime.documents import encode_json, parse_json, read_document
 from gguf_graft.storage.plan import Plan
 from gguf_graft.storage.staging import check_target
@@ -83,6 +83,14 @@ class Result:
     data: Any = None
     """The whole report, raw samples included."""
 
+    def is_of(self, files: Sequence[ModelFile]) -> bool:
+        """Whether the model among `files` is, by its hash, the one that was measured."""
+        ours, theirs = (
+            [file.sha256 for file in side if file.role == "model"]
+            for side in (self.subject.models, files)
+        )
+        return ours == theirs and bool(ours) and all(ours)
+
 
 def make_result(
     kind: str,
@@ -139,11 +147,15 @@ def check_result_path(path: Path, force: bool = False) -> None:
     check_target(path, [], force)
     if path.suffix.lower() == ".gguf":
         raise OutputError(f"{path} is a model's name", "A result is JSON: name it like probe.json.")
-    if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            if b'"graft-result"' not in file.read(256):
-                hint = "Name another file, or delete that one yourself."
-                raise OutputError(f"{path} exists, and is not a result", hint)
+    if path.is_file() and path.stat().st_size and not is_result(path):
+        hint = "Name another file, or delete that one yourself."
+        raise OutputError(f"{path} exists, and is not a result", hint)
+
+
+def is_result(path: Path) -> bool:
+    """By its first bytes."""
+    with path.open("rb") as file:
+        return b'"graft-result"' in file.read(256)
 
 
 def save_result(result: Result, path: str | os.PathLike[str], *, force: bool = False) -> None:

@@ -87,8 +87,15 @@ class Subject:
     hardware: Hardware | None = None
 
     @classmethod
-    def of(cls, settings: ServeSettings, build: Build, observer: Observer = SILENT) -> "Subject":
-        """A model that graft ran itself. This reads its files in full, to hash them."""
+    def of(
+        cls,
+        settings: ServeSettings,
+        build: Build,
+        observer: Observer = SILENT,
+        *,
+        models: list[ModelFile] | None = None,
+    ) -> "Subject":
+        """A model that graft ran itself. Without `models`, this reads its files to hash them."""
         words = settings.arguments()
         paths = {_ROLES[option]: path for option, path in pairwise(words) if option in _ROLES}
         flags = [
@@ -97,7 +104,8 @@ class Subject:
             if before not in _PLACE_OPTIONS and word not in _PLACE_OPTIONS
         ]
         return cls(
-            [file for role in paths for file in model_files(Path(paths[role]), role, observer)],
+            models
+            or [file for role in paths for file in model_files(Path(paths[role]), role, observer)],
             BuildRecord.of(build),
             public_words(flags),
             settings.invariant,

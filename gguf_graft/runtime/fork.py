@@ -25,6 +25,7 @@ from gguf_graft.runtime.trees import sync_tree
 
 TARGETS = ("llama-server", "llama-bench", "llama-quantize", "llama-gguf-split", "llama-perplexity")
 WORKER = "ggml-rpc-server"  # built beside the server, if the source has it
+PORTABLE_FLAG = "-DGGML_NATIVE=OFF"
 
 _COMMON_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
@@ -108,7 +109,7 @@ def choose_backend(cuda_arch: str | None, observer: Observer = SILENT) -> Backen
     toolkit = cuda.choose_toolkit(toolkits, architectures)
     flags = [*_COMMON_FLAGS, *cuda.cmake_flags(toolkit, architectures, observer)]
     if named:
-        flags.append("-DGGML_NATIVE=OFF")
+        flags.append(PORTABLE_FLAG)
     return Backend(tuple(flags), architectures, toolkit.release, portable=named)
 
 
@@ -156,6 +157,17 @@ def choose_build(
     elif build.manifest and machine.card_architectures():
         observer.note("Running on the CPU: `graft build-fork` makes a build for your card")
     return build
+
+
+def portable_cpu_library(series: Series, observer: Observer = SILENT) -> Path:
+    """The pinned source's CPU back end, for any processor of this family (x86-64: with AVX2).
+
+    No other part of a build is tuned to the processor, so this one library makes any portable.
+    """
+    if tuned := [name for name in _COMPILER_VARIABLES if "=native" in os.environ.get(name, "")]:
+        raise InputError(f"{tuned[0]} tunes all code to this processor", f"Unset {tuned[0]}.")
+    backend = Backend((*_COMMON_FLAGS, PORTABLE_FLAG), portable=True)
+    return _build(None, series, backend, ["ggml-cpu"], None, observer).bin_dir / "libggml-cpu.so"
 
 
 def _build(

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, ConfigDict, Field
 
 from gguf_graft import assets
 from gguf_graft.format.fields import Metadata
+from gguf_graft.format.plain import jsonable
 from gguf_graft.runtime.documents import parse_toml, read_document
 
 RECIPE_VERSION = 1
@@ -196,6 +197,19 @@ def load_recipe(name: str | Path) -> Recipe:
         hint=f"Give {', '.join(shipped_recipes())} or a TOML file; "
         "`graft recipe show sapling --toml` prints one.",
     )
+
+
+def encode_recipe(recipe: Recipe) -> bytes:
+    import tomli_w
+
+    def filled(table: dict[str, Any]) -> dict[str, Any]:
+        return {
+            key: filled(value) if isinstance(value, dict) else value
+            for key, value in table.items()
+            if value not in (None, {}, "")
+        }
+
+    return tomli_w.dumps(filled(jsonable(recipe))).encode()
 
 
 def recipe_for(metadata: Metadata) -> Recipe | None:

@@ -72,6 +72,7 @@ class _CachedFile(LocalSource):
         super().__init__(path)
         # The cache keeps a file at snapshots/COMMIT/FILE.
         self._file = replace(file, revision=path.parents[file.file.count("/")].name)
+        self.permalink = str(self._file)
 
     def sibling(self, name: str) -> Source:
         return _open(self._file.beside(name))
@@ -91,7 +92,7 @@ class _HubSource(HttpSource):
         # A branch may move during a long job, so the rest is read from the commit that answered.
         commit = self.first_headers.get("X-Repo-Commit", "")
         self.file = replace(file, revision=commit) if _COMMIT.fullmatch(commit) else file
-        self.url = self.file.url()
+        self.url, self.permalink = self.file.url(), str(self.file)
         stated = re.fullmatch(r'"?([0-9a-f]{64})"?', self.first_headers.get("X-Linked-Etag", ""))
         self.stated_sha256 = stated[1] if stated else None
 

@@ -39,6 +39,7 @@ class Source(ABC):
     identity: str | None = None  # the same in a later run only if the bytes are
     path: Path | None = None
     stated_sha256: str | None = None  # what its server says of it, which nothing has checked
+    permalink: str | None = None  # an address that names its revision, if its server has those
     remote = False
 
     @abstractmethod

@@ -176,6 +176,15 @@ class _Graft:
         )
 
 
+def plan_again(grafted: Model, head: Model, reference_layout: bool) -> Plan:
+    """What merging `head` into the trunk under `grafted` would write, without that trunk's file."""
+    bare, _ = _bare_trunk(grafted, replacing=True)
+    tensors, _ = loadable(head, with_tables(head, []))
+    graft = _Graft(bare, head, tensors, layers.grown(bare, head)[0])
+    known = grafted.metadata.strings(provenance.TRUNK_SHA256)
+    return graft.reference_plan() if reference_layout else graft.plan(known)
+
+
 def merge(
     trunk: Location,
     head: Location,

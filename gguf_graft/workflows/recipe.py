@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from gguf_graft.errors import CheckFailed, InputError, OutputError
@@ -17,7 +16,7 @@ from gguf_graft.storage.source import Location, is_address, open_source
 from gguf_graft.storage.staging import check_target, staged_size
 from gguf_graft.storage.writer import Progress, check_space
 from gguf_graft.surgery.strip import strip
-from gguf_graft.workflows.steps import Journal, copy, perform
+from gguf_graft.workflows.steps import Journal, copy, in_megabytes, perform
 
 _UNVERIFIED = ".unverified"
 
@@ -236,8 +235,7 @@ class RecipeRun:
         return Fingerprint(size, cache.sha256_of(path))
 
     def _progress(self, label: str) -> Progress:
-        report = partial(self._observer.progress, f"{label} (MB)")
-        return lambda done, total: report(done // 10**6, total // 10**6)
+        return in_megabytes(self._observer, label)
 
     def _result(
         self, name: str, found: Fingerprint, skipped: bool = False, findings: Sequence[Finding] = ()

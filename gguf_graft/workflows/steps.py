@@ -8,6 +8,7 @@ from typing import Literal
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.runtime.documents import encode_json, parse_json, read_document
+from gguf_graft.runtime.observer import Observer
 from gguf_graft.runtime.recipes import Edit, Extract, Fetch, Fingerprint, Merge, Repack
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import Location, open_source
@@ -68,6 +69,10 @@ def perform(
                 force=True,
                 progress=progress,
             ).findings
+
+
+def in_megabytes(observer: Observer, label: str) -> Progress:
+    return lambda done, total: observer.progress(f"{label} (MB)", done // 10**6, total // 10**6)
 
 
 def copy(location: Location, output: Path, progress: Progress | None = None) -> None:

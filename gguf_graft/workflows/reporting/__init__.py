@@ -1,0 +1,1 @@
+"""Saved results, as Markdown tables and SVG charts."""
