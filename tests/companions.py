@@ -14,13 +14,14 @@ from tools.sapling.shapes import BONSAI_2
 from tools.tiny_models import EMBD, VOCAB, Spec, own_keys
 
 
-def hollow_27b(path: Path) -> Path:
+def hollow_27b(path: Path, **changes) -> Path:
     """The lean graft's header, and a hole where the weights would be."""
+    shape = replace(BONSAI_2, **changes)
     with mock.patch.object(gguf.GGUFWriter, "write_tensor_data"):
-        export.write(path, "Hollow", BONSAI_2, "PTQ1_0", True, lambda *_: None)
+        export.write(path, "Hollow", shape, "PTQ1_0", True, lambda *_: None)
     sizes = [path.stat().st_size]
-    for name, dims in BONSAI_2.tensors(head=True).items():
-        sizes.append(export.stored_type(name, dims, BONSAI_2, "PTQ1_0").size_of(math.prod(dims)))
+    for name, dims in shape.tensors(head=True).items():
+        sizes.append(export.stored_type(name, dims, shape, "PTQ1_0").size_of(math.prod(dims)))
     os.truncate(path, sum(size + -size % 32 for size in sizes))
     return path
 

@@ -2,9 +2,9 @@
 
     python -m tools.bench_fit --server BIN_DIR --model 27b.gguf [--model MORE] --out fit.json
 
-The buffers are compared for every model, on the card if the build finds one. Then another process
-takes all but 12 GiB of the card, `serve` chooses the context for the first model, and one prompt
-fills it.
+`buffers` compares them for every model, on the card if the build finds one. For `fill`, another
+process takes all but 12 GiB of the card, `serve` chooses the context for the first model, and one
+prompt fills it. A part that runs out of --seconds fails, and keeps what it has measured.
 """
 
 import argparse
@@ -16,15 +16,16 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from gguf_graft.errors import GraftError
 from gguf_graft.measure.subject import Hardware
 from gguf_graft.runtime import machine
 from gguf_graft.runtime.builds import Build, open_build
@@ -35,6 +36,8 @@ from gguf_graft.runtime.memory.fit import find_budget
 from gguf_graft.runtime.server import start_server
 from gguf_graft.runtime.settings import ServeSettings, serve_settings
 
+Row = dict[str, Any]
+
 TOLERANCE = 0.02
 LEFT_FREE = 12 << 30
 REPLY = 64
@@ -43,7 +46,20 @@ _CONTEXTS = (8192, 32768, 131072, 262144)
 _UPSTREAM = {"GGML_CUDA_NO_FATTN_DIRECT": "1"}
 
 
-def compare(settings: ServeSettings, build: Build) -> dict[str, Any]:
+def free_mib() -> int | None:
+    return next((card.free // MIB for card in machine.cards()), None)
+
+
+def request(length: int, reply: int) -> Row:
+    prompt = [3 + index * 7919 % 250 for index in range(length)]
+    return {"prompt": prompt, "n_predict": reply, "ignore_eos": True}
+
+
+def buffer_lines(log: str) -> list[str]:
+    return re.findall(r"(?m)\w+: +\S+ +\S.* buffer size = .*$|constructing llama_context", log)
+
+
+def compare(settings: ServeSettings, build: Build) -> Row:
     """What `fit` expects beside what the server logs, in MiB."""
     rules = find_budget(settings, build).rules
     parts = Footprint(settings).parts(settings, rules)
@@ -51,41 +67,50 @@ def compare(settings: ServeSettings, build: Build) -> dict[str, Any]:
     # A mapped file is logged whole, whatever is used of it, and repacked tensors once more.
     loading = ["--fit", "off", "-ngl", "999"] if rules.on_card else ["--load-mode", "none"]
     verbose = ("-lv", "4", "--no-warmup", *loading, *settings.server_args)
+    # Whole micro-batches make CUDA load its kernels and fill its pools.
+    length = min(1100, settings.serving.ctx // 2) if rules.on_card else 4
+    free = {"before": free_mib()}
     with start_server(replace(settings, server_args=verbose), build) as server:
-        server.client.post("/completion", {"prompt": [5, 6, 7, 8], "n_predict": 4})
+        free["loaded"] = free_mib()
+        server.client.post("/completion", request(length, 4))
+        free["used"] = free_mib()
         log = server.log.read_text(errors="replace")
-        held = machine.card_memory_of(server.process.pid)
     reported = reported_buffers(log, r"CUDA\d+" if rules.on_card else r"CPU\w*|AMX")
     total = sum(size for _, size in reported)
     return {
-        "model": settings.model.name,
-        "ctx": settings.serving.ctx,
-        "cache_type": settings.serving.cache_type,
-        "draft": settings.serving.draft,
-        "rules": rules,
         "fit_mib": round(sum(expected.values()), 2),
         "reported_mib": round(total, 2),
-        "error": round(sum(expected.values()) / total - 1, 5),
-        "process_mib": held and held // MIB,
+        "error": round(sum(expected.values()) / total - 1, 5) if total else None,
+        "card_free_mib": free,
+        "rules": rules,
         "fit_parts": {name: round(size, 2) for name, size in expected.items() if size},
-        "log": re.findall(r"(?m)\w+: +\S+ +\S.* buffer size = .*$", log),
+        "log": buffer_lines(log),
     }
 
 
-def compare_all(model: Path, build: Build) -> Iterator[dict[str, Any]]:
-    trained = Footprint(serve_settings(model)).target.trained_ctx
+def compare_all(model: Path, build: Build, deadline: float) -> Iterator[Row]:
+    usual = serve_settings(model)
+    trained = Footprint(usual).target.trained_ctx
     contexts = [ctx for ctx in _CONTEXTS if ctx <= trained]
     contexts = contexts if len(contexts) > 1 else [trained // 4, trained]
-    middle = contexts[-2]
-    cases: list[dict[str, Any]] = [{"ctx": ctx} for ctx in contexts]
-    cases += [{"ctx": contexts[0], "cache_type": "q8_0", "draft": 0}]
-    if serve_settings(model).has_head:
-        cases += [{"ctx": middle, "cache_type": "f16", "draft": 7}]
-    for case in cases:
-        yield compare(serve_settings(model, **case), build)
+    cases: list[tuple[Row, dict[str, str]]] = [({"ctx": ctx}, {}) for ctx in contexts]
     if build.devices():
-        with mock.patch.dict(os.environ, _UPSTREAM):
-            yield compare(serve_settings(model, ctx=middle, cache_type="q4_0"), build)
+        cases.append(({"ctx": contexts[-2], "cache_type": "q4_0"}, _UPSTREAM))
+    cases.append(({"ctx": contexts[0], "cache_type": "q8_0", "draft": 0}, {}))
+    if usual.has_head:
+        cases.append(({"ctx": contexts[0], "cache_type": "f16", "draft": 7}, {}))
+    for choices, variables in cases:
+        settings = serve_settings(model, **choices)
+        row = {"model": model.name, "ctx": settings.serving.ctx, "draft": settings.serving.draft}
+        row |= {"cache_type": settings.serving.cache_type, "variables": variables}
+        try:
+            if time.monotonic() > deadline:
+                raise TimeoutError("out of time")
+            with mock.patch.dict(os.environ, variables):
+                row |= compare(settings, build)
+        except (GraftError, OSError) as fault:
+            row |= {"error": None, "fault": str(fault)}
+        yield row
 
 
 def _hold(parent: Connection) -> None:
@@ -104,8 +129,8 @@ def _hold(parent: Connection) -> None:
     call("cuInit", 0)
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
     call("cuCtxSetCurrent", context)
-    while spare() > 0:
-        call("cuMemAlloc_v2", ctypes.byref(block), ctypes.c_size_t(min(spare(), 1 << 30)))
+    while (size := spare()) > 0:
+        call("cuMemAlloc_v2", ctypes.byref(block), ctypes.c_size_t(min(size, 1 << 30)))
     parent.send(free.value)
     parent.recv()
 
@@ -114,7 +139,7 @@ def _hold(parent: Connection) -> None:
 def small_card() -> Iterator[int]:
     """Another process holds all but `LEFT_FREE` bytes of the card. Gives what it left."""
     ours, theirs = multiprocessing.Pipe()
-    holder = multiprocessing.Process(target=_hold, args=[theirs], daemon=True)
+    holder = multiprocessing.get_context("spawn").Process(target=_hold, args=[theirs], daemon=True)
     holder.start()
     theirs.close()
     try:
@@ -124,49 +149,73 @@ def small_card() -> Iterator[int]:
         holder.join()
 
 
-def fill(model: Path, build: Build) -> dict[str, Any]:
-    """`graft serve MODEL` with no settings, and then a prompt that leaves room only for a reply."""
-    serve = [sys.executable, "-m", "gguf_graft", "serve", str(model), "--port", "0", "--json"]
-    serve += ["--server", str(build.bin_dir)]
-    with small_card() as left:
-        greedy = [*serve, "--ctx", "256k", "--draft", "7", "--dry-run"]
-        too_much = subprocess.run(greedy, capture_output=True)
-        with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as graft:
-            try:
-                state = json.loads("".join(iter(lambda: _line(graft), "}\n")) + "}")
-                ctx = state["settings"]["ctx"]
-                prompt = [3 + index * 7919 % 4000 for index in range(ctx - 2 * REPLY)]
-                request = {"prompt": prompt, "n_predict": REPLY, "ignore_eos": True}
-                free, start = [machine.cards()[0].free], time.monotonic()
-                with ThreadPoolExecutor() as pool:
-                    reply = pool.submit(Client(state["base_url"]).post, "/completion", request)
-                    while not wait([reply], timeout=1).done:
-                        free.append(machine.cards()[0].free)
-                free.append(machine.cards()[0].free)
-                error = reply.exception()
-            finally:
-                graft.terminate()
-    timings = {} if error else reply.result()["timings"]
-    return {
-        "passed": too_much.returncode == 2
-        and (timings.get("prompt_n"), timings.get("predicted_n")) == (len(prompt), REPLY)
-        and timings.get("draft_n", 0) > 0,
-        "left_free_mib": left // MIB,
-        "refusal_of_256k_with_draft_7": json.loads(too_much.stdout).get("error"),
-        "chosen_ctx": ctx,
-        "fit": {**state["fit"], "model": model.name},
-        "free_after_loading_mib": free[0] // MIB,
-        "least_free_mib": min(free) // MIB,
-        "seconds": round(time.monotonic() - start),
+@contextmanager
+def graft_serve(model: Path, build: Build, options: Sequence[str]) -> Iterator[Row]:
+    """The command itself, and the object that it prints."""
+    command = [sys.executable, "-m", "gguf_graft", "serve", str(model), "--port", "0", "--json"]
+    command += ["--server", str(build.bin_dir), *options, "--", "-lv", "4"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as graft:
+        try:
+            text = "".join(takewhile(lambda line: line != "}\n", graft.stdout or ()))
+            yield json.loads(text + "}") if text else {"error": "graft serve printed nothing"}
+        finally:
+            graft.terminate()
+
+
+def fill(model: Path, build: Build, options: Sequence[str], deadline: float) -> Row:
+    """Serve, and send a prompt that leaves room only for its reply."""
+    start = time.monotonic()
+    row: Row = {"passed": False, "options": list(options), "free_before_mib": free_mib()}
+    with graft_serve(model, build, options) as state:
+        if "error" in state:
+            return row | {"fault": state["error"]}
+        ctx, timings = state["settings"]["ctx"], {}
+        trace = [[round(time.monotonic() - start), 0, free_mib()]]
+        body = request(ctx - 2 * REPLY, REPLY) | {"stream": True, "return_progress": True}
+        client = Client(state["base_url"], patience=max(1, deadline - time.monotonic()))
+        try:
+            with closing(client.stream("/completion", body)) as events:
+                for event in events:
+                    timings = event.get("timings") or timings
+                    read = event.get("prompt_progress", {}).get("processed")
+                    if read or event.get("stop"):
+                        seconds = round(time.monotonic() - start)
+                        trace.append([seconds, read or ctx - REPLY, free_mib()])
+                    if read and read < len(body["prompt"]) and time.monotonic() > deadline:
+                        raise TimeoutError("out of time")
+        except (GraftError, OSError) as fault:
+            row["fault"] = str(fault)
+        log = Path(state["log"]).read_text(errors="replace")
+    counts = timings.get("prompt_n"), timings.get("predicted_n")
+    is_whole = "fault" not in row and counts == (len(body["prompt"]), REPLY)
+    return row | {
+        "passed": is_whole and bool(timings.get("draft_n")) == bool(state["settings"]["draft"]),
+        "ctx": ctx,
+        "least_free_mib": min((free for *_, free in trace if free is not None), default=None),
+        "reported_mib": round(sum(size for _, size in reported_buffers(log)), 2),
         "timings": timings,
-        "error": error and str(error),
+        "fit": {**state["fit"], "model": model.name},
+        "seconds_tokens_free_mib": trace,
+        "log": buffer_lines(log) + re.findall(r"(?m)^.*(?:CUDA error|out of memory).*$", log),
     }
 
 
-def _line(process: "subprocess.Popen[str]") -> str:
-    if line := process.stdout and process.stdout.readline():
-        return line
-    raise SystemExit("graft serve ended")
+def fill_small_card(model: Path, build: Build, options: list[str], deadline: float) -> Row:
+    with small_card() as left:
+        row: Row = {"left_free_mib": left // MIB}
+        with graft_serve(model, build, ["--ctx", "256k", "--draft", "7", "--dry-run"]) as state:
+            row["refusal_of_256k_with_draft_7"] = refusal = state.get("error")
+        row["attempts"] = [first := fill(model, build, options, deadline)]
+        # If it did not fit after all, a shorter context shows what it really takes.
+        if not first["passed"] and time.monotonic() < deadline:
+            shorter = ["--ctx", str(first.get("ctx", _CONTEXTS[-1]) // 2)]
+            row["attempts"].append(fill(model, build, options + shorter, deadline))
+    return {"passed": first["passed"] and "more than the" in str(refusal), **row}
+
+
+def show(row: Row) -> None:
+    long = ("log", "fit", "fit_parts", "rules", "attempts", "seconds_tokens_free_mib")
+    print({name: row[name] for name in row if name not in long}, file=sys.stderr, flush=True)
 
 
 def main() -> None:
@@ -177,30 +226,38 @@ def main() -> None:
     parser.add_argument("--model", required=True, type=Path, action="append", metavar="FILE")
     parser.add_argument("--out", required=True, type=Path, metavar="FILE")
     parser.add_argument("--only", choices=["buffers", "fill"])
+    parser.add_argument("--draft", metavar="N", help="for the fill; by default, serve's choice")
+    parser.add_argument("--seconds", type=float, default=135, help="for each part (135)")
     args = parser.parse_args()
-    build, devices = args.server, args.server.devices()
-    if args.only == "fill" and not devices:
+    build, cards = args.server, args.server.cards()
+    if args.only == "fill" and not cards:
         parser.error("the build finds no card to fill")
-    models = " ".join(f"--model {model.name}" for model in args.model)
-    only = f" --only {args.only}" if args.only else ""
-    result: dict[str, Any] = {
+    draft = ["--draft", args.draft] if args.draft else []
+    words = [word for model in args.model for word in ("--model", model.name)]
+    words += [*draft, *(["--only", args.only] if args.only else [])]
+    result: Row = {
         "format_version": 1,
-        "command": f"python -m tools.bench_fit --server BIN_DIR {models}{only} --out FILE",
+        "command": f"python -m tools.bench_fit --server BIN_DIR {' '.join(words)} --out FILE",
         "build": build.label if build.manifest else "not built by graft",
-        "hardware": Hardware.here(devices),
+        "hardware": Hardware.here([card.name for card in cards]),
+        "cards_to_the_driver": machine.cards(),
+        "cards_to_the_build": cards,
         "buffers": [],
     }
-    try:
-        for model in args.model if args.only != "fill" else ():
-            for row in compare_all(model, build):
-                result["buffers"].append(row)
-                print(*list(row.values())[:9], file=sys.stderr)
-        if devices and args.only != "buffers":
-            result["fill"] = fill(args.model[0], build)
-            print({**result["fill"], "fit": "..."}, file=sys.stderr)
-    finally:
-        args.out.write_bytes(encode_json(result))
-    is_close = all(abs(row["error"]) <= TOLERANCE for row in result["buffers"])
+    args.out.write_bytes(encode_json(result))
+    deadline = time.monotonic() + args.seconds
+    for model in args.model if args.only != "fill" else ():
+        for row in compare_all(model, build, deadline):
+            result["buffers"].append(row)
+            show(row)
+            args.out.write_bytes(encode_json(result))
+    if cards and args.only != "buffers":
+        filled = fill_small_card(args.model[0], build, draft, time.monotonic() + args.seconds)
+        args.out.write_bytes(encode_json(result := result | {"fill": filled}))
+        for row in (*filled["attempts"], filled):
+            show(row)
+    errors = [row["error"] for row in result["buffers"]]
+    is_close = all(error is not None and abs(error) <= TOLERANCE for error in errors)
     sys.exit(0 if is_close and result.get("fill", {"passed": True})["passed"] else 1)
 
 

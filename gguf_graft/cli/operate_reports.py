@@ -56,8 +56,13 @@ def show_tune(report: TuneReport) -> None:
         return
     if report.best.draft or report.best.lookup:
         output.line(f"Fastest: {report.best.name}, at {report.speedup:.2f} times plain decoding.")
+        if any(trial.drafting == report.best and not trial.identical for trial in report.trials):
+            output.line("Its text differs from that of plain decoding.")
     else:
-        output.line(f"Leave drafting off: nothing gained more than the noise, {report.noise:.0%}.")
+        same = "with the same text " * any(trial.identical is False for trial in report.trials)
+        output.line(
+            f"Leave drafting off: nothing {same}gained more than the noise, {report.noise:.0%}."
+        )
     if report.simulated:
         output.line("The acceptance was simulated, so this is not remembered.")
     elif report.remembered:

@@ -95,6 +95,11 @@ def reachable(host: str) -> str:
     return {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
 
 
+def local_url(hosts: str, port: int | str) -> str:
+    reach = reachable(hosts.split(",")[0])
+    return f"http://[{reach}]:{port}" if ":" in reach else f"http://{reach}:{port}"
+
+
 @contextmanager
 def logged_child(
     command: Command, env: Mapping[str, str], log: Path
@@ -128,13 +133,9 @@ def start_server(
     The log is kept if the server fails, or if the port was named.
     """
     host, named = address(settings, host, port)
-    first = host.split(",")[0]
-    port = claim_port(first, named)
-    reach = reachable(first)
+    port = claim_port(host.split(",")[0], named)
     prefix = settings.given("--api-prefix") or ""
-    client = Client(
-        f"http://{f'[{reach}]' if ':' in reach else reach}:{port}{prefix}", api_key(settings)
-    )
+    client = Client(local_url(host, port) + prefix, api_key(settings))
     command = [str(build.server), *settings.arguments(host, port)]
     if settings.given("--port") and not named:
         command += ["--port", str(port)]

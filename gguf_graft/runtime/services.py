@@ -11,7 +11,7 @@ from gguf_graft.errors import InputError
 from gguf_graft.runtime.builds import Build, mode_variables
 from gguf_graft.runtime.client import is_loopback, key_in_environment
 from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.server import address
+from gguf_graft.runtime.server import address, local_url
 from gguf_graft.runtime.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 
 Manager = Literal["shell", "systemd", "llama-swap"]
@@ -61,14 +61,16 @@ def service_text(
     if not port and not is_swapped:
         raise InputError("a service needs a port that stays the same", "Give --port 1 or more.")
     variables, command = server_command(settings, build, host, _SWAP_PORT if is_swapped else port)
-    for word in (*command, *variables.values()):
+    for word in (*command, *variables.values(), os.path.realpath(".")):
         if _UNPRINTABLE.search(word):
             hint = "Rename the file, or pass the text in a file."
             raise InputError(f"{word!r} holds a character that cannot be written there", hint)
     name = settings.given("-a", "--alias") or settings.model.stem
     if manager == "shell":
         return f"#!/bin/sh\nexec env {shell_line(variables, command)}\n"
-    return (_llama_swap if is_swapped else _systemd)(name, variables, command)
+    if is_swapped:
+        return _llama_swap(name, variables, command, local_url(host, _SWAP_PORT))
+    return _systemd(name, variables, command)
 
 
 def _systemd(name: str, variables: Mapping[str, str], command: Sequence[str]) -> str:
@@ -102,7 +104,7 @@ def _systemd(name: str, variables: Mapping[str, str], command: Sequence[str]) ->
     return "\n".join(lines) + "\n"
 
 
-def _llama_swap(name: str, variables: Mapping[str, str], command: Sequence[str]) -> str:
+def _llama_swap(name: str, variables: Mapping[str, str], command: Sequence[str], url: str) -> str:
     def scalar(text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
@@ -114,7 +116,7 @@ def _llama_swap(name: str, variables: Mapping[str, str], command: Sequence[str])
         "models:",
         f"  {scalar(name)}:",
         f"    cmd: {scalar(' '.join(words))}",
-        f"    proxy: {scalar(f'http://{LOOPBACK}:{_SWAP_PORT}')}",
+        f"    proxy: {scalar(url)}",
         f"    env: [{', '.join(scalar(f'{key}={value}') for key, value in variables.items())}]",
     ]
     return "\n".join(lines) + "\n"

@@ -25,6 +25,11 @@ _DRAFTER_OPTIONS = ("--spec-", "-md", "--model-draft", "-hfd")
 _SECRETS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN", "-hft": "HF_TOKEN"}
 
 
+def option_name(word: str) -> str:
+    """llama-server takes `--ctx_size` for `--ctx-size`."""
+    return word.replace("_", "-") if word.startswith("--") else word
+
+
 @dataclass(frozen=True)
 class ServeSettings:
     """Everything that decides how one model is served."""
@@ -59,7 +64,7 @@ class ServeSettings:
     @property
     def simulated(self) -> bool:
         """Whether the server is told to accept drafts at random."""
-        return any(word.startswith("--spec-synth") for word in self.server_args)
+        return any(option_name(word).startswith("--spec-synth") for word in self.server_args)
 
     @property
     def cache_types(self) -> tuple[str, str]:
@@ -102,15 +107,15 @@ class ServeSettings:
         kept, dropping = [], False
         for word in self.server_args:
             if word.startswith("-"):
-                dropping = word.startswith(_DRAFTER_OPTIONS)
+                dropping = option_name(word).startswith(_DRAFTER_OPTIONS)
             if not dropping:
                 kept.append(word)
         return replace(self.with_draft(0), lookup=0, server_args=tuple(kept))
 
     def given(self, *names: str) -> str | None:
         """The value that the user's own arguments give to an option, by any of its names."""
-        pairs = pairwise(self.server_args)
-        return next((value for name, value in reversed(list(pairs)) if name in names), None)
+        pairs = reversed(list(pairwise(self.server_args)))
+        return next((value for word, value in pairs if option_name(word) in names), None)
 
     def arguments(self, host: str = LOOPBACK, port: int | str = DEFAULT_PORT) -> list[str]:
         serving = self.serving
@@ -235,7 +240,7 @@ def _check_arguments(server_args: Sequence[str]) -> None:
             "Give one model. Options for llama-server go after `--`.",
         )
     for word in server_args:
-        name = word.partition("=")[0].replace("_", "-")  # llama-server takes either spelling
+        name = option_name(word.partition("=")[0])
         if name in _SECRETS:
             raise InputError(
                 f"{name} would show the secret to everyone who can list processes",

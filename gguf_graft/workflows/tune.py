@@ -135,7 +135,9 @@ def tune(
         trials += [attempt(replace(leader, lookup=length)) for length in lookups]
     last = measure(Drafting(), "plain again")
 
-    trials, noise, winners = judge(first, trials, last)
+    is_patched = build.manifest is not None and build.manifest.kind == "patched"
+    exact = is_patched and settings.invariant and not settings.simulated
+    trials, noise, winners = judge(first, trials, last, exact=exact)
     failures = []
     if not first.tokens_per_second:
         hint = "Give prompts that the model answers."
@@ -159,9 +161,12 @@ def tune(
 
 
 def judge(
-    first: Trial, others: Sequence[Trial], last: Trial
+    first: Trial, others: Sequence[Trial], last: Trial, *, exact: bool = False
 ) -> tuple[list[Trial], float, list[Trial]]:
-    """All trials against the two plain ones, the noise, and the winners with the fastest first."""
+    """All trials against the two plain ones, the noise, and the winners with the fastest first.
+
+    With `exact`, a trial that changed the text cannot win.
+    """
     plain = [rate for trial in (first, last) for row in trial.runs if (rate := _rate(row))]
     if not plain:
         return [first, *others, last], _LEAST_GAIN, []
@@ -175,6 +180,7 @@ def judge(
     ]
     # What drafted nothing, or had nothing accepted, can be faster only by chance.
     winners = [trial for trial in trials if trial.acceptance and (trial.speedup or 0) > 1 + noise]
+    winners = [trial for trial in winners if trial.identical or not exact]
     return trials, noise, sorted(winners, key=_median, reverse=True)
 
 

@@ -4,6 +4,7 @@ A word is a token. Without a fault it passes every check.
 """
 
 import json
+import mmap
 import random
 import re
 import threading
@@ -20,7 +21,7 @@ class Model:
         self.fault = fault
         self.requests = self.unwanted = 0
         self.streams: list[str] = []
-        self.hoard: list[bytes] = []
+        self.hoard: list[mmap.mmap] = []
 
     def reply(self, request) -> dict:
         fault, talk = self.fault, request["messages"]
@@ -28,7 +29,8 @@ class Model:
         if fault == "forgets turns":
             talk = talk[-1:]
         if fault == "leaks":
-            self.hoard.append(b"x" * (1 << 20))
+            self.hoard.append(mmap.mmap(-1, 4 << 20))  # the heap might have pages to spare
+            self.hoard[-1].write(b"x" * (4 << 20))
         text, last = " ".join(str(message["content"]) for message in talk), talk[-1]["content"]
         if fault == "truncates prompts":
             text = text[-2000:]

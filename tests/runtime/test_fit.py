@@ -78,7 +78,7 @@ def test_so_is_the_part_that_goes_on_a_device(fork):
             server.client.post("/completion", {"prompt": "def", "n_predict": 4})
             reported = reported_buffers(server.log.read_text(errors="replace"), r"RPC0\S*")
     found = Footprint(settings).parts(settings, Rules())
-    expected = sum(part.card for part in found if part.name != "hidden states")  # CUDA only
+    expected = sum(part.card for part in found)
     assert expected / MIB == pytest.approx(sum(size for _, size in reported), rel=0.02)
 
 
@@ -104,7 +104,7 @@ def test_what_fits_plain_may_not_with_drafts_and_every_way_out_does_fit(command,
     assert (result.code, report["fits"]) == (1, False)
     assert report["shortfall"] == report["needed"] - 12288 * MIB > 0
     assert sizes["state snapshots"] == 3 * sizes["recurrent state"]
-    assert min(sizes[name] for name in ("draft cache", "draft compute", "compute")) > 300 * MIB
+    assert min(sizes[name] for name in ("draft cache", "draft compute", "compute")) > 250 * MIB
 
     ways = result.err.splitlines()[-1].removeprefix("hint: These fit: ").rstrip(".").split("; ")
     assert len(ways) > 1

@@ -113,9 +113,9 @@ class Footprint:
             types = keys or run.cache_types[0], values or run.cache_types[1]
             run = replace(run, cache_types=types, outputs=1, snapshots=0)
             is_head = kind in ("head", "sidecar")
-            if drafter is target:
+            if is_head:  # the model's own is loaded even beside a sidecar
                 parts.append(placed("head weights", _stored(_tensors(target.head), rules)))
-            else:
+            if drafter is not target:
                 parts.append(
                     placed("drafter weights", *_weights(drafter, rules, with_head=is_head))
                 )

@@ -9,7 +9,7 @@ from gguf_graft.runtime import machine
 from gguf_graft.runtime.builds import Build
 from gguf_graft.runtime.memory.buffers import CELL_STEP, MIB, Footprint, Part, Rules
 from gguf_graft.runtime.recipes import CacheType
-from gguf_graft.runtime.settings import ServeSettings
+from gguf_graft.runtime.settings import ServeSettings, option_name
 
 FIT_VERSION = 1
 SHORTEST_CTX = 2048
@@ -18,10 +18,11 @@ SHORTEST_CTX = 2048
 # What a process holds on a card beside its buffers. docs/memory.md says where they come from.
 _CUDA_CONTEXT = 128 * MIB
 _CUDA_WORKSPACE = 192 * MIB
+_NEWER_WORKSPACE = 384 * MIB  # from Hopper on, where cuBLAS takes eight times the workspace
 _DOUBT_MARGIN = 256 * MIB
 _UNKNOWN_MARGIN = 1024 * MIB  # llama-server's own, within which it moves no layer to the CPU
 
-_AMPERE = 80
+_AMPERE, _HOPPER = 80, 90
 _SMALLER_CACHES: dict[str, tuple[CacheType, ...]] = {"f16": ("q8_0", "q4_0"), "q8_0": ("q4_0",)}
 _UNMODELLED = (
     *("-ngl", "--gpu-layers", "--n-gpu-layers", "-dev", "--device", "-ot", "--override-tensor"),
@@ -99,7 +100,7 @@ def unmodelled(settings: ServeSettings) -> str | None:
     """What, in these settings, places memory in a way that `fit` does not follow."""
     if settings.rpc:
         return "--rpc"
-    own = (word for word in settings.server_args if word in _UNMODELLED)
+    own = (word for word in map(option_name, settings.server_args) if word in _UNMODELLED)
     return next((word for word in own if not _is_all_or_nothing(settings, word)), None)
 
 
@@ -124,13 +125,14 @@ def find_budget(
     cards = [] if settings.kept_off_card else build.cards() if build else machine.cards()
     if not cards:
         return Budget(machine.usable_memory(), "free in host memory", Rules(False, False))
-    is_new = all(int(name) >= _AMPERE for name in machine.card_architectures())
+    generations = [int(name) for name in machine.card_architectures()] or [_AMPERE]
+    workspace = _NEWER_WORKSPACE if max(generations) >= _HOPPER else _CUDA_WORKSPACE
     # A build reports what is free after it has made its CUDA context.
-    overhead = _CUDA_WORKSPACE + (0 if build else _CUDA_CONTEXT)
+    overhead = workspace + (0 if build else _CUDA_CONTEXT)
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
-        Rules(True, is_fork and is_new),
+        Rules(True, is_fork and min(generations) >= _AMPERE),
         overhead * len(cards),
         len(cards),
     )
