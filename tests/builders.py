@@ -2,10 +2,13 @@
 
 import hashlib
 import math
+import os
 import random
 import struct
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import pytest
 
 from gguf_graft import assets
 from gguf_graft.storage import open_model
@@ -18,6 +21,11 @@ TRUNKS = {k: TRUNK.with_name(f"sapling-trunk-{k}.gguf") for k in ("PTQ1_0", "PQ2
 TYPE_IDS = {code: number for number, code in enumerate("BbHhIif?s Qqd") if code != " "}
 F32, F16, Q8_0, Q2_0, I8, PQ2_0, UNKNOWN = 0, 1, 8, 42, 24, 142, 156
 WIDTH, TOKENS = 32, 40
+
+
+def opt_in(variable: str, reason: str):
+    """Mark a test that runs only when `variable` is set."""
+    return pytest.mark.skipif(not os.environ.get(variable), reason=f"{reason}; set {variable}=1")
 
 
 def sha256(path: Path) -> str:

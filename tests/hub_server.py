@@ -1,6 +1,7 @@
 """A loopback stand-in for the Hub and its file server, with faults that a test can queue."""
 
 import hashlib
+import mmap
 import re
 import threading
 from collections import deque
@@ -10,6 +11,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "c0de"
+
+_HASHED = 16 << 20  # for an ETag, so that files of many gigabytes can be served
 
 
 class Site:
@@ -24,6 +27,7 @@ class Site:
         self.faults = deque()
         self.etags = True
         self.token = None  # the one that the hub demands
+        self.stated = {}  # the sha256 that the hub claims, by file name
         self.sent = 0
         self.hub_requests, self.file_requests = [], []  # (path, headers)
         self.stalled, self.closing = threading.Event(), threading.Event()
@@ -64,9 +68,17 @@ class _Hub(_Handler):
         elif not match:
             self.answer(404)
         else:
-            self.answer(
-                302, {"Location": f"{site.files}/{match[1]}?sig=1", "X-Repo-Commit": COMMIT}
-            )
+            headers = {"Location": f"{site.files}/{match[1]}?sig=1", "X-Repo-Commit": COMMIT}
+            if match[1] in site.stated:
+                headers["X-Linked-Etag"] = f'"{site.stated[match[1]]}"'
+            self.answer(302, headers)
+
+
+def _mapped(path: Path) -> memoryview:
+    if path.stat().st_size <= _HASHED:
+        return memoryview(path.read_bytes())
+    with path.open("rb") as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 class _Files(_Handler):
@@ -87,15 +99,15 @@ class _Files(_Handler):
         elif fault == "ignore-range":
             self.answer(200, body=path.read_bytes())
         elif fault != "hang-up":
-            self.send_range(path.read_bytes(), fault)
+            self.send_range(_mapped(path), fault)
 
-    def send_range(self, data: bytes, fault) -> None:
+    def send_range(self, data: memoryview, fault) -> None:
         first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
         first += fault == "wrong-range"
         body = data[first : last + 1]
         headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"}
         if self.site.etags:
-            headers["ETag"] = f'"{hashlib.sha1(data).hexdigest()}"'
+            headers["ETag"] = f'"{hashlib.sha1(data[:_HASHED]).hexdigest()}"'
         if fault == "gzip":
             headers["Content-Encoding"] = "gzip"
         part = body[: len(body) // 2] if fault in ("drop", "stall") else body

@@ -159,15 +159,16 @@ def choose_build(
     return build
 
 
-def portable_cpu_library(series: Series, observer: Observer = SILENT) -> Path:
-    """The pinned source's CPU back end, for any processor of this family (x86-64: with AVX2).
+def portable_cpu_libraries(series: Series, observer: Observer = SILENT) -> Path:
+    """A folder with ggml's base and CPU libraries for any processor (on x86-64, any with AVX2).
 
-    No other part of a build is tuned to the processor, so this one library makes any portable.
+    No other part of a build is tuned to the processor, so these make any build portable.
     """
     if tuned := [name for name in _COMPILER_VARIABLES if "=native" in os.environ.get(name, "")]:
         raise InputError(f"{tuned[0]} tunes all code to this processor", f"Unset {tuned[0]}.")
-    backend = Backend((*_COMMON_FLAGS, PORTABLE_FLAG), portable=True)
-    return _build(None, series, backend, ["ggml-cpu"], None, observer).bin_dir / "libggml-cpu.so"
+    beside = "-DCMAKE_BUILD_RPATH=$ORIGIN"  # or the base library would not look there for OpenMP
+    backend = Backend((*_COMMON_FLAGS, PORTABLE_FLAG, beside), portable=True)
+    return _build(None, series, backend, ["ggml-cpu"], None, observer).bin_dir
 
 
 def _build(

@@ -8,7 +8,7 @@ from pathlib import Path
 from gguf_graft import assets
 from gguf_graft.errors import BuildError, InputError
 from gguf_graft.runtime.builds import SERVER, Build, Manifest
-from gguf_graft.runtime.fork import PORTABLE_FLAG, portable_cpu_library
+from gguf_graft.runtime.fork import PORTABLE_FLAG, portable_cpu_libraries
 from gguf_graft.runtime.linking import DRIVER, Needs, Version, needs_of
 from gguf_graft.runtime.observer import SILENT, Observer
 from gguf_graft.runtime.patches import Series, apply_series, patched_key, read_series
@@ -35,9 +35,9 @@ def portable_runtime(build: Build, observer: Observer = SILENT) -> Runtime:
     places = _located(build)
     borrowed = {name for name in places if places[name].parent != build.bin_dir}
     if manifest.processor_key is not None:
-        observer.note("Using a CPU library for any processor, which is compiled once")
-        library = portable_cpu_library(series, observer)
-        places |= {name: library for name in places if name.startswith(library.name)}
+        observer.note("The bundle gets CPU code for any processor, which is compiled once")
+        libraries = portable_cpu_libraries(series, observer)
+        places |= {path.name: path for path in libraries.glob("libggml*")}
         manifest = replace(manifest, flags=[*manifest.flags, PORTABLE_FLAG], processor_key=None)
 
     found: dict[str, Needs] = {}

@@ -54,7 +54,7 @@ class Inventory:
 
 @dataclass(frozen=True)
 class Count:
-    """Bits per weight counts every byte, scales included, against every stored weight."""
+    """Bits per weight counts scales and indexes too, but not buffers such as attention masks."""
 
     name: str
     parameters: int
@@ -67,7 +67,8 @@ class Count:
         size, weights = sum(item.span.size for item in items), sum(item.weights for item in items)
         parameters = sum(item.weights for item in items if not item.repeated)
         elements = sum(item.elements for item in items)
-        return cls(name, parameters, elements, size, 8 * size / weights if weights else None)
+        bits = 8 * sum(item.span.size for item in items if item.part != "buffers")
+        return cls(name, parameters, elements, size, bits / weights if weights else None)
 
 
 def gguf_inventory(model: Model) -> Inventory:

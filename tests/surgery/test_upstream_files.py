@@ -1,18 +1,14 @@
 """Surgery against the pinned llama.cpp's own source, files and tools."""
 
-import os
 import re
 import subprocess
-import sys
-
-import pytest
 
 import gguf_graft as graft
 from gguf_graft.runtime.server import start_server
 from gguf_graft.storage import open_model
 from gguf_graft.surgery.architectures import ARCHITECTURES
 from gguf_graft.surgery.layers import PER_LAYER
-from tests import builders
+from tests import builders, smollm2
 from tests.builders import DONOR, TRUNK, sha256
 from tools.tiny_models import FAMILIES
 
@@ -83,13 +79,8 @@ def test_shards_from_llama_gguf_split(fork, tmp_path):
     assert graft.strip(tmp_path / "again-00001-of-00002.gguf", verify=True).verified
 
 
-@pytest.mark.skipif(
-    not os.environ.get("GRAFT_TEST_DOWNLOADS"),
-    reason="downloads SmolLM2 and needs the `models` extra; set GRAFT_TEST_DOWNLOADS=1",
-)
+@smollm2.needed
 def test_smollm2_converted_quantised_and_split_by_upstream(fork, tmp_path):
-    from huggingface_hub import snapshot_download
-
     def text(path) -> str:
         settings = graft.serve_settings(path, ctx=512, cache_type="f16")
         messages = [{"role": "user", "content": "What is the capital of France?"}]
@@ -99,12 +90,7 @@ def test_smollm2_converted_quantised_and_split_by_upstream(fork, tmp_path):
                 "content"
             ]
 
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    weights = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns)
-    f16, q4 = tmp_path / "f16.gguf", tmp_path / "q4.gguf"
-    converter = [sys.executable, "-B", fork.source_dir / "convert_hf_to_gguf.py"]
-    subprocess.run([*converter, weights, "--outtype", "f16", "--outfile", f16], check=True)
-    tool(fork, "llama-quantize", f16, q4, "Q4_K_M")
+    f16, q4 = smollm2.convert(fork, tmp_path)
     tool(fork, "llama-gguf-split", "--split-max-tensors", 100, q4, tmp_path / "split")
     shard = tmp_path / "split-00001-of-00003.gguf"
     template = tmp_path / "chat.jinja"

@@ -49,7 +49,7 @@ class Licensing:
         if not texts and identifier == "apache-2.0":
             texts = [assets.LICENSE]
         named = f" ({identifier})" if identifier else ""
-        self._add("The weights", f"their own licence{named}", "model", texts, "Add --license FILE.")
+        self._add("the weights", f"their own licence{named}", "model", texts, " (--license FILE)")
 
     def add_runtime(self, runtime: Runtime) -> None:
         for path in (path for pattern in _IN_SOURCE for path in runtime.source.glob(pattern)):
@@ -58,10 +58,10 @@ class Licensing:
         comment = (runtime.source / _IN_COMMENT).read_bytes().partition(b"\n\n")[0]
         self.files[f"{LICENSES}llama.cpp/tinyBLAS-LICENSE"] = re.sub(rb"(?m)^// ?", b"", comment)
         self.paragraphs.append(
-            f"llama-server and its own libraries in {PROGRAMS}: llama.cpp, MIT License, with the "
-            f"code that it vendors. {SOURCE} names its revision. See {LICENSES}llama.cpp/."
+            f"For llama-server and its own libraries in {PROGRAMS}: llama.cpp, MIT License, with "
+            f"the code that it vendors. {SOURCE} names its revision. See {LICENSES}llama.cpp/."
         )
-        changes = f"The patches in {SOURCE}, and serve.sh" if runtime.series else "serve.sh"
+        changes = f"the patches in {SOURCE}, and serve.sh" if runtime.series else "serve.sh"
         self._add(changes, "graft, Apache License 2.0", "graft", [assets.LICENSE, assets.NOTICE])
 
         gcc, cuda = (list(filter(kind.match, runtime.borrowed)) for kind in (_GCC, _CUDA))
@@ -84,9 +84,9 @@ class Licensing:
             names.setdefault(path.read_bytes(), name)
         self.files |= {f"{LICENSES}{folder}/{name}": text for text, name in names.items()}
         where = f"See {LICENSES}{folder}/." if names else "Its text is not in this folder."
-        self.paragraphs.append(f"{what}: {terms}. {where}")
+        self.paragraphs.append(f"For {what}: {terms}. {where}")
         if not names:
-            message = f"{what}: the bundle has no licence text. {hint}".strip()
+            message = f"the bundle has no licence text for {what}{hint}"
             self.findings.append(Finding("warning", "no-licence", what, message))
 
 
