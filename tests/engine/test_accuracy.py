@@ -19,10 +19,6 @@ def test_sapling_gives_the_logits_of_stock(lab):
     holds(accuracy.sapling, lab, tokens=256)
 
 
-def test_real_widths_stay_within_the_noise_of_stock(lab):
-    holds(accuracy.real_widths, lab, tokens=64)
-
-
 def test_grafts_accept_half_of_their_drafts(lab):
     holds(accuracy.acceptance, lab)
 

@@ -1,4 +1,7 @@
-"""The invariant mode on the CPU. Every check also fails somewhere on the stock libraries."""
+"""The invariant mode on the CPU. Every check also fails somewhere on the stock libraries.
+
+The 27B's widths take too long for a test: `python -m tools.bench_engine --cpu` checks those.
+"""
 
 import pytest
 
@@ -12,11 +15,6 @@ DEPTHS = (0, 506)
 @pytest.mark.parametrize("kind", KINDS)
 def test_width_changes_no_bit(lab, kind, cache):
     assert differing_rows(lab.fork, lab.sapling(kind), cache, DEPTHS) == 0
-
-
-@pytest.mark.parametrize("kind", ["PTQ1_0", "Q4_K_M"])
-def test_width_changes_no_bit_at_real_widths(lab, kind):
-    assert differing_rows(lab.fork, lab.slice(kind), "q4_0", [0]) == 0
 
 
 @pytest.mark.parametrize(

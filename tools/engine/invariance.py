@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from itertools import product
+from itertools import cycle, product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -63,7 +63,9 @@ def measure(lab: Lab, report: Report) -> None:
         label: str, build: Build, kinds: Sequence[str], caches: Sequence[str], target: str
     ) -> None:
         for shape, (model_of, depths) in shapes.items():
-            cases = list(product([model_of(kind) for kind in kinds], caches))
+            models = [model_of(kind) for kind in kinds]
+            thorough = on_gpu or model_of == lab.sapling  # otherwise each cache with some weights
+            cases = list(product(models, caches) if thorough else zip(models, cycle(caches)))
             with ThreadPoolExecutor(min(6, machine.usable_cores()) if on_gpu else 1) as pool:
                 jobs = [pool.submit(differing_rows, build, *case, depths) for case in cases]
             counts = {

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from gguf_graft import assets, merge
+from gguf_graft.measure.results import Result, save_result
 from gguf_graft.runtime.builds import Build
 from tools.sapling.export import PLAIN, ROTATED, write_random
 from tools.sapling.shapes import BONSAI_2
@@ -26,6 +27,7 @@ _RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
 class Report:
     figures: list[dict[str, Any]] = field(default_factory=list)
     samples: dict[str, Any] = field(default_factory=dict)
+    series: dict[str, Result] = field(default_factory=dict)
 
     def add(self, name: str, value: float, target: str | None = None) -> None:
         """`target` is a relation and a number, such as `>= 1.5`."""
@@ -53,6 +55,8 @@ class Report:
         }
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(record, indent=2) + "\n")
+        for label, result in self.series.items():
+            save_result(result, path.with_stem(f"{path.stem}-{label}"), force=True)
 
 
 def run_tool(

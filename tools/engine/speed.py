@@ -1,12 +1,14 @@
 """The fork on the 27B-shaped PTQ1_0 file beside stock on the Q2_0 file, with q4_0 caches."""
 
 import json
-import statistics
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from gguf_graft.measure.numerics import check_numerics
+from gguf_graft.measure.results import Curve, Point, make_result
+from gguf_graft.measure.subject import Subject
 from gguf_graft.runtime import machine
 from gguf_graft.runtime.builds import Build
 from gguf_graft.runtime.server import start_server
@@ -15,6 +17,11 @@ from tools.engine.lab import Lab, Report, run_tool
 
 SIMULATED_ACCEPTANCE = 0.7
 DRAFTS = range(6)
+DEPTHS = "0,8192,32768,120000"
+FLAGS = ("-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0")
+LEGENDS = {"stock": "stock, Q2_0", "fork": "graft, PTQ1_0"}
+
+Curves = list[Curve]
 
 
 def contenders(lab: Lab) -> Iterator[tuple[str, Build, Path]]:
@@ -23,41 +30,65 @@ def contenders(lab: Lab) -> Iterator[tuple[str, Build, Path]]:
     return zip(("stock", "fork"), (lab.stock, lab.fork), models, strict=True)
 
 
-def compare(lab: Lab, report: Report, name: str, target: str | None, *arguments: object) -> None:
-    """One llama-bench test on both builds."""
-    rates = {}
-    for label, build, model in contenders(lab):
-        settings = ("-m", model, "-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0", "-o", "json")
-        [test] = json.loads(run_tool(build, "llama-bench", *settings, *arguments).stdout)
-        report.samples[f"{name}, {label}, tok/s"] = test["samples_ts"]
-        rates[label] = statistics.median(test["samples_ts"])
-        report.add(f"{name}, {label}: tok/s", rates[label])
-    report.add(f"{name}: times stock", rates["fork"] / rates["stock"], target)
+def chart(report: Report, kind: str, label: str, build: Build, model: Path, curves: Curves) -> None:
+    """Keep one build's curves as a result that `graft report` can draw."""
+    subject = Subject.of(serve_settings(model, cache_type="q4_0"), build)
+    report.series[label] = make_result(
+        kind,
+        replace(subject, flags=list(FLAGS)),
+        curves=curves,
+        label=LEGENDS[label],
+        command=["python", "-m", "tools.bench_engine", kind],
+    )
+
+
+def bench(build: Build, model: Path, *arguments: object) -> Curves:
+    """llama-bench's decoding and prefill rates, by depth."""
+    done = run_tool(build, "llama-bench", "-m", model, *FLAGS, "-o", "json", *arguments)
+    tests = json.loads(done.stdout)
+    return [
+        Curve(metric, [Point(test["n_depth"], test["samples_ts"]) for test in tests if test[size]])
+        for metric, size in (("decode", "n_gen"), ("prefill", "n_prompt"))
+    ]
+
+
+def compare(report: Report, found: dict[str, Curves], targets: dict[str, str]) -> None:
+    for stock, fork in zip(found["stock"], found["fork"], strict=True):
+        for theirs, ours in zip(stock.points, fork.points, strict=True):
+            name = f"{fork.metric} at {ours.x:,}"
+            for label, point in (("stock", theirs), ("fork", ours)):
+                report.samples[f"{name}, {label}, tok/s"] = point.samples
+                report.add(f"{name}, {label}: tok/s", point.median)
+            report.add(f"{name}: times stock", ours.median / theirs.median, targets.get(name))
 
 
 def on_cpu(lab: Lab, report: Report) -> None:
-    threads = ("-t", machine.usable_cores(), "-ngl", 0, "-dev", "none")
-    compare(lab, report, "CPU decode", ">= 0.9", "-p", 0, "-n", 8, "-r", 3, *threads)
+    options = ("-p", 0, "-n", 8, "-r", 3, "-t", machine.usable_cores(), "-ngl", 0, "-dev", "none")
+    found = {label: bench(build, model, *options) for label, build, model in contenders(lab)}
+    compare(report, found, {"decode at 0": ">= 0.9"})
 
 
 def single_stream(lab: Lab, report: Report) -> None:
-    compare(lab, report, "decode, empty context", ">= 1.5", "-p", 0, "-n", 128)
-    compare(lab, report, "prefill of 512", ">= 1", "-p", 512, "-n", 0)
-    compare(lab, report, "prefill of 512 at 32,768", None, "-p", 512, "-n", 0, "-d", 32768, "-r", 3)
-    compare(lab, report, "decode at 120,000", ">= 2.5", "-p", 0, "-n", 64, "-d", 120000, "-r", 3)
+    found = {}
+    for label, build, model in contenders(lab):
+        found[label] = bench(build, model, "-p", 512, "-n", 128, "-r", 3, "-d", DEPTHS)
+        chart(report, "speed", label, build, model, found[label])
+    targets = {"decode at 0": ">= 1.5", "decode at 120,000": ">= 2.5", "prefill at 0": ">= 1"}
+    compare(report, found, targets)
 
 
 def batches(lab: Lab, report: Report) -> None:
     for label, build, model in contenders(lab):
         settings = serve_settings(model, cache_type="q4_0")
-        results = check_numerics(settings, build, depths=(0, 32768)).results
+        found = check_numerics(settings, build, depths=(0, 32768))
+        chart(report, "batches", label, build, model, found.curves())
         targets = {4: "<= 1.2", 8: "<= 1.45"} if label == "fork" else {}
-        for result in results:
+        for result in found.results:
             report.samples[f"{label}, batch of {result.width} at {result.depth}, ms"] = result.ms
             if result.width in (4, 8):
                 name = f"batch of {result.width} at {result.depth:,}, {label}: single steps"
                 report.add(name, result.cost, targets.get(result.width))
-        differing = sum(not result.identical for result in results)
+        differing = sum(not result.identical for result in found.results)
         report.add(f"{label}: widths that differ", differing, "== 0" if targets else ">= 1")
 
 
