@@ -157,7 +157,10 @@ def graft_serve(model: Path, build: Build, options: Sequence[str]) -> Iterator[R
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as graft:
         try:
             text = "".join(takewhile(lambda line: line != "}\n", graft.stdout or ()))
-            yield json.loads(text + "}") if text else {"error": "graft serve printed nothing"}
+            state = json.loads(text + "}") if text else {"error": "graft serve printed nothing"}
+            if "base_url" not in state:
+                graft.wait()
+            yield state
         finally:
             graft.terminate()
 
@@ -184,7 +187,7 @@ def fill(model: Path, build: Build, options: Sequence[str], deadline: float) -> 
                     if read and read < len(body["prompt"]) and time.monotonic() > deadline:
                         raise TimeoutError("out of time")
         except (GraftError, OSError) as fault:
-            row["fault"] = str(fault)
+            row["fault"] = "out of time" if time.monotonic() > deadline else str(fault)
         log = Path(state["log"]).read_text(errors="replace")
     counts = timings.get("prompt_n"), timings.get("predicted_n")
     is_whole = "fault" not in row and counts == (len(body["prompt"]), REPLY)

@@ -59,9 +59,10 @@ def show_tune(report: TuneReport) -> None:
         if any(trial.drafting == report.best and not trial.identical for trial in report.trials):
             output.line("Its text differs from that of plain decoding.")
     else:
-        same = "with the same text " * any(trial.identical is False for trial in report.trials)
+        same = " and kept the text" * any(trial.identical is False for trial in report.trials)
         output.line(
-            f"Leave drafting off: nothing {same}gained more than the noise, {report.noise:.0%}."
+            f"Leave drafting off: none gained more than the noise, {report.noise:.0%}, "
+            f"through accepted drafts{same}."
         )
     if report.simulated:
         output.line("The acceptance was simulated, so this is not remembered.")

@@ -64,6 +64,7 @@ def serve(
 
     Example: graft serve merged.gguf --ctx 64k -- --alias bonsai
     """
+    from gguf_graft.measure.transcripts import context_of
     from gguf_graft.runtime import services
     from gguf_graft.runtime.fork import existing_build
     from gguf_graft.runtime.server import address, api_key
@@ -117,18 +118,20 @@ def serve(
             serving.serve(settings, build, host=host, port=port, observer=watcher) as started,
         ):
             running, drafts = started
+            ctx = context_of(running.client) or settings.serving.ctx
             if as_json:
                 state = {"base_url": running.base_url, "build": build.label, "log": running.log}
-                extra = {"pid": running.process.pid, "invariant": launch.invariant}
+                extra = {"pid": running.process.pid, "ctx": ctx, "invariant": launch.invariant}
                 output.print_json({**state, **facts, **extra, "drafts": drafts})
             else:
-                rows = [("model", settings.model), ("build", build.label), *_rows(plan, drafts)]
+                rows = [("model", str(settings.model)), ("build", build.label)]
+                rows += _rows(plan, ctx, drafts)
                 output.table([*rows, ("log", running.log), ("base URL", running.base_url)])
             watcher.note("Press Ctrl-C to stop.")
             running.wait()
 
 
-def _rows(plan: ServePlan, drafts: Drafts | None) -> list[tuple[str, str]]:
+def _rows(plan: ServePlan, ctx: int, drafts: Drafts | None) -> list[tuple[str, str]]:
     from gguf_graft.runtime.memory.fit import mib
     from gguf_graft.runtime.tunings import Drafting
 
@@ -147,7 +150,7 @@ def _rows(plan: ServePlan, drafts: Drafts | None) -> list[tuple[str, str]]:
         drafting += f"; {drafts.accepted} of {drafts.drafted} accepted in a trial"
     rows = [
         ("recipe", settings.recipe or "none knows this model; using the defaults"),
-        ("context", f"{settings.serving.ctx} tokens, {settings.cache_types[0]} cache"),
+        ("context", f"{ctx:,} tokens, {settings.cache_types[0]} cache"),
         ("drafting", drafting),
     ]
     if fit := plan.fit:

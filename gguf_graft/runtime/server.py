@@ -41,6 +41,13 @@ class Server:
     def post_mortem(self) -> ServerError:
         return post_mortem("llama-server", self.process, self.log)
 
+    def death(self) -> ServerError | None:
+        """Why it died, if it did. A dying server drops its connections before it exits."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(2)
+            return self.post_mortem()
+        return None
+
 
 def address(settings: ServeSettings, host: str, port: int) -> tuple[str, int]:
     """Where the server will listen, since the user's own arguments may say otherwise.
@@ -149,10 +156,8 @@ def start_server(
         try:
             yield server
         except ServerError as error:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(2)  # a dying server drops the connection before it exits
-                raise server.post_mortem() from error
-            raise ServerError(error.message, f"{error.hint} The log is {log}.") from error
+            hint = f"{error.hint} The log is {log}."
+            raise server.death() or ServerError(error.message, hint) from error
         has_died = process.poll() is not None
     if not (named or has_died):
         log.unlink(missing_ok=True)

@@ -200,7 +200,8 @@ def serve_settings(
     chosen = load_recipe(recipe) if recipe else recipe_for(target.metadata)
     serving = chosen.serve if chosen else Serving()
     is_own_recipe = recipe is not None and Path(recipe).is_file()
-    trained = target.metadata.integer(target.key("context_length")) or serving.ctx
+    stated = target.metadata.integer(target.key("context_length"))
+    trained = stated or serving.ctx
     serving = replace(
         serving,
         ctx=ctx or min(serving.ctx, trained),
@@ -224,6 +225,8 @@ def serve_settings(
     if own := settings.given("-c", "--ctx-size"):
         own_ctx = (int(own) if own.isdecimal() else 0) or trained
         settings = replace(settings.with_ctx(own_ctx), ctx_is_chosen=True)
+    if stated and settings.serving.ctx > stated:
+        observer.note(f"llama-server keeps a request to {stated:,} tokens, the trained length")
     if draft is None and drafter and drafter.kind != "sidecar":
         draft = min(drafter.longest or _DRAFTER_DRAFT, _DRAFTER_DRAFT)
     elif draft is None:

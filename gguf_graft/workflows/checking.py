@@ -19,8 +19,7 @@ def check_model(
     with serve(settings, build, port=0, observer=observer) as (server, _):
         report = check_url(server.client, checklist or Checklist(), observer)
         failures = report.failures
-        if server.process.poll() is not None:
-            death = server.post_mortem()
+        if not server.client.is_healthy() and (death := server.death()):
             failures = [Failure("died", death.message, death.hint), *failures]
     setup = Setup.of(settings, build)
     return replace(report, passed=not failures, failures=failures, setup=setup)

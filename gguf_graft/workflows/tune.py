@@ -178,8 +178,7 @@ def judge(
         else trial
         for trial in (first, *others, last)
     ]
-    # What drafted nothing, or had nothing accepted, can be faster only by chance.
-    winners = [trial for trial in trials if trial.acceptance and (trial.speedup or 0) > 1 + noise]
+    winners = [trial for trial in trials if min(trial.speedup or 0, _ceiling(trial)) > 1 + noise]
     winners = [trial for trial in winners if trial.identical or not exact]
     return trials, noise, sorted(winners, key=_median, reverse=True)
 
@@ -187,6 +186,12 @@ def judge(
 def _rate(samples: Sequence[Sample]) -> float | None:
     timed = [(s.drafts.generated, s.tokens_per_second) for s in samples if s.tokens_per_second]
     return sum(n for n, _ in timed) / sum(n / rate for n, rate in timed) if timed else None
+
+
+def _ceiling(trial: Trial) -> float:
+    """The speed-up if drafts were free. Whatever was timed beyond it is chance."""
+    drafts = Drafts.total(sample.drafts for row in trial.runs for sample in row)
+    return drafts.generated / max(1, drafts.generated - drafts.accepted)
 
 
 def _median(trial: Trial) -> float:

@@ -9,12 +9,16 @@ from pydantic import TypeAdapter
 
 from gguf_graft.cli.output import jsonable
 from gguf_graft.errors import InputError
+from gguf_graft.measure.checks.suite import CheckReport
 from gguf_graft.measure.identity import IdentityReport
 from gguf_graft.measure.numerics import NumericsReport
 from gguf_graft.measure.probe import ProbeReport
 from gguf_graft.measure.saved_runs import load_run
 from gguf_graft.runtime.builds import MANIFEST, read_manifest
+from gguf_graft.runtime.memory.fit import FitReport
 from gguf_graft.runtime.recipes import load_recipe
+from gguf_graft.workflows.doctor import DoctorReport
+from gguf_graft.workflows.tune import TuneReport
 
 SAMPLES = Path(__file__).parents[1] / "samples/serving"
 
@@ -45,7 +49,15 @@ def test_saved_identity_run(tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "shape"),
-    [("probe", ProbeReport), ("identity", IdentityReport), ("numerics", NumericsReport)],
+    {
+        "probe": ProbeReport,
+        "identity": IdentityReport,
+        "numerics": NumericsReport,
+        "fit": FitReport,
+        "tune": TuneReport,
+        "check": CheckReport,
+        "doctor": DoctorReport,
+    }.items(),
 )
 def test_reports_keep_every_field(name, shape):
     def keeps(new, old) -> bool:

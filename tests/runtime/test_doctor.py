@@ -41,11 +41,13 @@ def items(result, subject) -> list[tuple[str, str, str]]:
     return [(item["health"], item["found"], item["advice"]) for item in found]
 
 
-def test_it_says_which_build_runs_the_file(command, cached, stock, no_toolkit):
+def test_it_says_which_build_runs_the_file(command, cached, no_toolkit):
     ours, theirs = cached("fork-cpu"), cached("other", source="elsewhere", source_key="1" * 12)
-    for library in stock.bin_dir.glob("lib*"):
-        (theirs / library.name).unlink(missing_ok=True)
-        (theirs / library.name).symlink_to(library)
+    # What upstream's server says of this file.
+    (theirs / "llama-server").write_text(
+        "#!/bin/sh\n[ $1 = -m ] || exit 0\n"
+        "echo \"tensor 'output.weight' has invalid ggml type 143. should be in [0, 42)\"; exit 1\n"
+    )
 
     result = command("doctor", TRUNK, "--server", theirs, "--json")
     assert (result.code, result.failures) == (1, ["model"])

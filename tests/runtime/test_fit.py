@@ -1,11 +1,12 @@
 import json
 import shutil
+import time
 from dataclasses import asdict
 from pathlib import Path
 
 import pytest
 
-from gguf_graft import assets
+from gguf_graft import assets, extract
 from gguf_graft.runtime.builds import MANIFEST, Manifest
 from gguf_graft.runtime.memory.allocator import Graph, Node
 from gguf_graft.runtime.memory.buffers import MIB, Footprint, Rules, reported_buffers
@@ -15,7 +16,7 @@ from gguf_graft.runtime.workers import start_worker
 from tests import builders
 from tests.companions import hollow_27b, small_llama
 from tests.hub_server import serving
-from tools.bench_fit import compare
+from tools.bench_fit import compare, fill
 
 DONOR = assets.SAPLING_DONOR
 F16_DRAFT_CACHE = ("--", "-ctkd", "f16", "-ctvd", "f16")
@@ -69,6 +70,24 @@ def test_it_is_within_2_percent_of_the_servers_buffers(fork, tmp_path, model, ch
     assert abs(compare(serve_settings(path, **choices), fork)["error"]) < 0.02
 
 
+def test_so_it_is_at_the_27bs_widths_and_longest_context(fork, tmp_path):
+    path = hollow_27b(tmp_path / "wide.gguf", blocks=4, vocab=4096)
+    assert abs(compare(serve_settings(path, ctx=262144), fork)["error"]) < 0.02
+
+
+def test_a_models_own_head_is_counted_beside_a_sidecar(fork, tmp_path):
+    sidecar = extract(DONOR, tmp_path / "mtp.gguf", sidecar=True).output
+    assert abs(compare(serve_settings(DONOR, ctx=256, draft_model=sidecar), fork)["error"]) < 0.01
+
+
+def test_the_benchmarks_prompt_fills_the_context(fork):
+    row = fill(DONOR, fork, ["--ctx", "512"], time.monotonic() + 600)
+    assert (row["passed"], row["timings"]["prompt_n"] + row["timings"]["predicted_n"]) == (
+        True,
+        448,
+    )
+
+
 def test_so_is_the_part_that_goes_on_a_device(fork):
     with start_worker(fork, port=0, threads=1) as worker:
         settings = serve_settings(
@@ -113,6 +132,11 @@ def test_what_fits_plain_may_not_with_drafts_and_every_way_out_does_fit(command,
     assert command(*request, "--draft", 3, "--ctx", report["largest_ctx"] + 256).code == 1
 
 
+def test_a_context_beyond_the_trained_length_is_not_promised(command):
+    assert "keeps a request to 32,768 tokens" in command("fit", DONOR, "--ctx", "64k").err
+    assert command("fit", DONOR, "--", "--ctx_size", 512).out.startswith("512 tokens")
+
+
 def test_a_card_too_small_for_the_weights(command, big):
     result = command("fit", big, "--vram", "4GB")
     assert (result.code, "Largest context: 0" in result.out) == (1, True)
@@ -150,6 +174,7 @@ def test_serve_takes_the_longest_context_that_the_card_has_room_for(command, big
     assert 0 <= 10000 * MIB - plan["fit"]["needed"] < 8 * MIB
     assert f"-c {ctx} " in " ".join(plan["command"])
     assert chosen(card(10000, capability="7.5"))["settings"]["ctx"] < 0.85 * ctx
+    assert 0.9 * ctx < chosen(card(10000, capability="9.0"))["settings"]["ctx"] < ctx
     assert chosen(card(10000), "--no-fit")["settings"]["ctx"] == 131072
     assert chosen(card(10), "--", "-ngl", "20")["fit"] is None
 

@@ -45,6 +45,14 @@ def test_llama_swap_gets_the_same_words_and_chooses_the_port(printed):
     assert entry["env"] == ["GGML_CUDA_BATCH_INVARIANT=1"]
 
 
+def test_llama_swap_is_told_where_the_server_listens(fork, command):
+    text = command(
+        "serve", DONOR, "--server", fork.bin_dir, "--print", "llama-swap", "--host", "::1"
+    )
+    [entry] = yaml.safe_load(text.out)["models"].values()
+    assert entry["proxy"] == "http://[::1]:${PORT}"
+
+
 def test_systemd_gets_its_own_quoting(printed, tmp_path):
     unit, words = printed("systemd")
     assert f'ExecStart="{words[0]}" -m "{tmp_path}/моя $$model.gguf" --host' in unit

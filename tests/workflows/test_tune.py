@@ -27,10 +27,10 @@ def served(fork, command, tmp_path, monkeypatch):
     return call
 
 
-def trial(rate, draft=0, acceptance=0.7, text="same"):
-    runs = [[Sample(text, "stop", rate, 1.0, Drafts(10))]]
-    way = Drafting(draft)
-    return Trial(way.name, way, Spread.of([rate]), acceptance if draft else None, runs=runs)
+def trial(rate, draft=0, accepted=40, text="same"):
+    drafts = Drafts(100, 60, accepted) if draft else Drafts(100)
+    runs, way = [[Sample(text, "stop", rate, 1.0, drafts)]], Drafting(draft)
+    return Trial(way.name, way, Spread.of([rate]), drafts.acceptance, runs=runs)
 
 
 def test_it_tries_them_together_and_apart_and_serve_follows(fork, command, served, tmp_path):
@@ -56,16 +56,18 @@ def test_it_tries_them_together_and_apart_and_serve_follows(fork, command, serve
         ([trial(110, 1), trial(125, 2), trial(90, 3)], 100, ["head 2", "head 1"]),
         ([trial(102, 1)], 100, []),
         ([trial(120, 1)], 125, []),
-        ([trial(150, 1, acceptance=0.0)], 100, []),
+        ([trial(150, 1, accepted=2)], 100, []),
     ],
 )
 def test_a_winner_must_beat_the_noise(others, again, winners):
     assert [found.name for found in judge(trial(100), others, trial(again))[2]] == winners
 
 
-def test_changed_text_is_shown():
-    trials = judge(trial(100), [trial(120, 1, text="other")], trial(100))[0]
+def test_changed_text_is_shown_and_cannot_win_where_identity_is_promised():
+    timed = trial(100), [trial(120, 1, text="other")], trial(100)
+    trials, _, winners = judge(*timed)
     assert [found.identical for found in trials] == [True, False, True]
+    assert (len(winners), judge(*timed, exact=True)[2]) == (1, [])
 
 
 def test_the_answer_is_for_one_model_card_and_build(
