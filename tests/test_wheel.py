@@ -41,6 +41,15 @@ def test_it_carries_the_same_pin_and_patches(installed, fork):
     assert json.loads(installed("build-fork", "--cpu", "--json"))["bin_dir"] == str(fork.bin_dir)
 
 
+def test_a_release(installed, fork):
+    """It needs the recipes, the models, the patches and the licences that the wheel carries."""
+    model = json.loads(installed("recipe", "run", "sapling", "--json"))["model"]
+    installed("pack", model, "release", "--server", fork.bin_dir)
+    report = json.loads(installed("audit", "release", "--json"))
+    assert (report["passed"], report["bundle"]) == (True, "full")
+    assert {"licenses/graft/NOTICE", "source/upstream.toml"} <= set(report["verified"])
+
+
 def test_the_demo(installed, fork):
     report = json.loads(installed("demo", "out", "--server", fork.bin_dir, "--json"))
     assert report["passed"]

@@ -18,7 +18,8 @@ _LIBRARIES = {"numeric": ["math_verify"], "choice": [], "instructions": ["langde
 _SECONDS = 10  # for SymPy, which an answer such as 9^9^9 would keep busy for ever
 _DRESSING = r"(?:[\s*_$:({\[]|\\(?:boxed|text|textbf|mathrm|mathbf)\b|\\\()*"
 _STATED = re.compile(
-    rf"(?:(?i:answer|choice|option)[*_]*(?:\s+(?i:is)\b|\s*:)|(?=\\boxed)){_DRESSING}"
+    r"(?:(?i:answer|(?:correct|right|best|final) (?:choice|option))"
+    rf"[*_]*(?:\s+(?i:is)\b|\s*:)|(?=\\boxed)){_DRESSING}"
     rf"(?:(?i:option|choice)\s+\(?)?([A-Z])(?![\w'])(?![*)]*\s*(?:or|and|/)\s*[*(]*[A-Z]\b)"
 )
 _WORD = re.compile(r"[AI] [a-z]")  # the article or the pronoun, not a choice
