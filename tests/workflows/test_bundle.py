@@ -247,6 +247,8 @@ def test_force_replaces_only_a_bundle_that_holds_nothing_else(command, merged, t
     assert audit(out).passed
     assert command(*run, "--force", "--intro", tmp_path / "notes.txt").code == 0
     assert "\n\nmine\n\n" in (out / "README.md").read_text()
+    (out / "README.md").write_text("mine")
+    assert command(*run, "--force").refused("README.md in")
     (tmp_path / "notes.txt").rename(out / "notes.txt")
     assert command(*run, "--force").refused("holds notes.txt")
     assert listing(tmp_path) == ["out"]

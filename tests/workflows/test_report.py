@@ -89,6 +89,13 @@ def test_failures_errors_and_simulations_are_not_hidden(command, save, tmp_path)
     assert "| count | - | 12,345 | - |" in text
 
 
+def test_a_server_that_graft_did_not_start_is_not_taken_for_a_cpu(command, save, tmp_path):
+    by_url = replace(SUBJECT, hardware=replace(SUBJECT.hardware, devices=[]))
+    files = [save("a", subject=by_url), save("b", subject=replace(by_url, invariant=True))]
+    text = command("report", *files, "--out", tmp_path).out
+    assert re.findall(r"cpu, 2 cores(.*?) \|", text) == [", GPU not known", ""]
+
+
 def test_a_label_is_never_markup(command, save, tmp_path):
     label = "_<script>$\\x$ | [a](b)\n模"
     path = save("a b", label=label, curves=[Curve("decode", [Point(0, [1.0])])], command=["`<i>"])

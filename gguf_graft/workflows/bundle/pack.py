@@ -31,7 +31,7 @@ from gguf_graft.workflows.bundle.card import Credits, model_card
 from gguf_graft.workflows.bundle.launcher import check_movable
 from gguf_graft.workflows.bundle.licensing import Licensing
 from gguf_graft.workflows.bundle.validation import BUNDLE_VERSION, Check, Validation
-from gguf_graft.workflows.bundle.verify import is_bundle, unlisted
+from gguf_graft.workflows.bundle.verify import edited, is_bundle, unlisted
 from gguf_graft.workflows.reporting.report import read_results, render
 from gguf_graft.workflows.steps import in_megabytes
 
@@ -182,7 +182,7 @@ def _completed(credits: Credits, settings: ServeSettings) -> Credits:
 
 
 def _check_folder(folder: Location, inputs: Sequence[Path], force: bool) -> None:
-    """Even `force` replaces only a bundle that holds nothing else."""
+    """Even `force` replaces only a bundle that holds nothing of the user's own."""
     target, elsewhere = Path(folder).resolve(), "Name a new folder last."
     if is_address(folder) or not target.parent.is_dir():
         raise OutputError(f"there is no folder in which to make {folder}", elsewhere)
@@ -204,6 +204,9 @@ def _check_folder(folder: Location, inputs: Sequence[Path], force: bool) -> None
     if others := unlisted(target):
         hint = "Move that away, or name a new folder."
         raise OutputError(f"{folder} holds {others[0]}, which is no part of the bundle", hint)
+    if changed := edited(target):
+        hint = "Move that away, or name a new folder. --intro FILE puts your own text in the card."
+        raise OutputError(f"{changed[0]} in {folder} was edited, and would be lost", hint)
 
 
 def _check_evidence(

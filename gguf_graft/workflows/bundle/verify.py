@@ -13,7 +13,7 @@ from gguf_graft.measure.results import RESULT_VERSION, Result
 from gguf_graft.runtime.builds import SERVER
 from gguf_graft.runtime.documents import first_fault
 from gguf_graft.runtime.linking import needs_of
-from gguf_graft.storage.checksums import SUMS, Sums, read_sums
+from gguf_graft.storage.checksums import SUMS, Sums, check_sums, read_sums
 from gguf_graft.storage.folders import Folder
 from gguf_graft.workflows.bundle import validation as names
 from gguf_graft.workflows.bundle.validation import BUNDLE_VERSION, Validation
@@ -40,6 +40,14 @@ def unlisted(folder: Path) -> list[str]:
     listed = {SUMS, *(read_sums(Folder(folder)) or Sums()).hashes}
     files = (path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
     return sorted({path.relative_to(folder).as_posix() for path in files} - listed)
+
+
+def edited(folder: Path) -> list[str]:
+    """The files that have changed, of all but the weights and the programs."""
+    sums = read_sums(Folder(folder)) or Sums()
+    texts = [n for n in sums.hashes if not (n.endswith(".gguf") or n.startswith(names.PROGRAMS))]
+    faults = check_sums(Folder(folder), sums, texts)[1]
+    return [fault.subject for fault in faults if fault.code == "checksum-mismatch"]
 
 
 def bundle_faults(folder: Folder, found: Validation) -> Iterator[Finding]:

@@ -33,8 +33,11 @@ class Entry:
 
     @property
     def hardware(self) -> str:
-        found = self.result.subject.hardware
-        return found.summary if found else "unknown hardware"
+        subject = self.result.subject
+        if subject.hardware is None:
+            return "unknown hardware"
+        is_anothers = subject.invariant is None and not subject.hardware.devices
+        return subject.hardware.summary + ", GPU not known" * is_anothers
 
 
 @dataclass(frozen=True)
