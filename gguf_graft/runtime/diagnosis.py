@@ -53,6 +53,11 @@ _KNOWN = (
         "See that worker's log. All machines need builds of the same graft.",
     ),
     (
+        r"error: unknown device: (.*)",
+        "there is no device {0}",
+        "Leave out --device, or give one of those in the log.",
+    ),
+    (
         r"RPC not supported in this build",
         "this build cannot use workers",
         _OUR_BUILD,

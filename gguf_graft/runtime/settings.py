@@ -188,7 +188,7 @@ def serve_settings(
         raise InputError(
             f"{model} is not a whole model",
             "Graft a head onto its trunk with `graft merge TRUNK HEAD OUT`; "
-            "give a drafter to --draft-model.",
+            "give a drafter to --draft-model, and a projector to --mmproj.",
         )
     if target.head.state in ("missing", "inconsistent"):
         observer.note(f"The head of {model} is {target.head.state}; see `graft inspect`")

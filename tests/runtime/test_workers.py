@@ -54,6 +54,11 @@ def test_a_worker_listens_on_loopback_and_warns(fork, command, monkeypatch):
     assert not psutil.pid_exists(result.json["pid"])
 
 
+def test_a_device_that_is_not_there(fork, command, home):
+    result = command("worker", "--port", 0, "--server", fork.bin_dir, "--device", "CUDA9")
+    assert result.refused("there is no device CUDA9")
+
+
 def test_bad_addresses(command):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
