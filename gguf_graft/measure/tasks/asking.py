@@ -18,7 +18,7 @@ from gguf_graft.measure.tasks.answers import (
     answer_log,
     load_run,
 )
-from gguf_graft.measure.tasks.grading import check_libraries
+from gguf_graft.measure.tasks.grading import check_answers, check_libraries
 from gguf_graft.measure.tasks.problems import Problem, read_problems
 from gguf_graft.measure.tasks.scores import EvalReport, score_answers
 from gguf_graft.runtime.builds import Build
@@ -51,6 +51,7 @@ class Exam:
             raise InputError("at temperature 0, every sample would be the same", hint)
         object.__setattr__(self, "problems", read_problems(self.tasks))
         check_libraries(self.problems)
+        check_answers(self.problems)
         if self.against:
             load_run(self.against)
 

@@ -44,6 +44,15 @@ def check_libraries(problems: Iterable[Problem]) -> None:
                 )
 
 
+def check_answers(problems: Iterable[Problem]) -> None:
+    """Refuse an expected answer that is no formula, against which every reply would be wrong."""
+    for problem in problems:
+        is_formula = problem.kind == "numeric" and not problem.answer.isdecimal()
+        if is_formula and all(isinstance(part, str) for part in _expected(problem)):
+            message = f"problem {problem.id}: the answer {problem.answer[:40]!r} cannot be scored"
+            raise InputError(message, "Write it as a number, or as LaTeX such as \\frac{1}{2}.")
+
+
 def grade(problem: Problem, answer: Answer, tokens: int | None = None) -> Grade:
     """With `tokens`, as if that had been the limit. An unfinished answer is never right."""
     _, closed, text = answer.text.rpartition("</think>")
@@ -73,11 +82,20 @@ def _is_right_choice(problem: Problem, text: str) -> bool | None:
 
 def _is_right_number(problem: Problem, text: str) -> bool | None:
     library: Any = importlib.import_module("math_verify")
-    # Its time limit is an alarm signal, which only the main thread can set.
-    seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
     last_box = text.rfind("\\boxed")
-    found = library.parse(text[max(last_box, 0) :], parsing_timeout=seconds)
+    found = library.parse(text[max(last_box, 0) :], parsing_timeout=_patience())
     if not found:
         return None
-    wanted = library.parse(f"${problem.answer}$", parsing_timeout=seconds)
-    return bool(library.verify(wanted, found, timeout_seconds=seconds))
+    return bool(library.verify(_expected(problem), found, timeout_seconds=_patience()))
+
+
+def _expected(problem: Problem) -> list[Any]:
+    """SymPy's reading of the whole answer, if it has one, and then its spelling."""
+    library: Any = importlib.import_module("math_verify")
+    whole = [library.LatexExtractionConfig()]
+    return list(library.parse(f"${problem.answer}$", whole, parsing_timeout=_patience()))
+
+
+def _patience() -> int | None:
+    """The library's time limit is an alarm signal, which only the main thread can set."""
+    return _SECONDS if threading.current_thread() is threading.main_thread() else None

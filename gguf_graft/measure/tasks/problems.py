@@ -51,17 +51,20 @@ def read_problems(file: str | os.PathLike[str]) -> list[Problem]:
     """The rows of a JSON Lines, JSON or CSV file. Their columns say what kind each one is."""
     problems = []
     seen: Counter[str] = Counter()
+    spellings: dict[str, str] = {}
     for number, record in enumerate(read_records(Path(file), _QUESTION, _HINT), 1):
         problem = _problem(record)
         name = str(number if record.get(*_ID) is None else record.get(*_ID)).strip()
         seen[name] += 1  # sets that were joined, such as AIME I and II, repeat their numbers
         category = record.get(*_CATEGORY)
         given = [] if category is None else category if isinstance(category, list) else [category]
+        names = [str(item).strip() for item in given]
+        names = [spellings.setdefault(text.casefold(), text) for text in names]
         problems.append(
             replace(
                 problem,
                 id=name if seen[name] == 1 else f"{name} ({seen[name]})",
-                categories=[str(item).strip() for item in given] or problem.categories,
+                categories=names or problem.categories,
             )
         )
     return problems
@@ -154,7 +157,11 @@ def _choice(record: Record, question: str, choices: list[str], right: int) -> Pr
 def _number(record: Record, answer: Any) -> str:
     _, marked, text = str(answer).rpartition("####")  # GSM8K puts the working before this mark
     text = text.strip().strip("$").replace("\u2212", "-")
+    text = re.sub(r"\d", lambda digit: str(int(digit[0])), text)  # of any script
     text = text.replace(",", "") if marked else text
+    if re.fullmatch(r"\([\d.]+\)|[\d.]+-", text):
+        hint = "Write a negative number as -3, and any other without brackets."
+        raise record.fault(f"the answer {text!r} could be read in more than one way", hint)
     if plain := re.fullmatch(r"\+?(-?)0*(\d+)(?:\.0*)?", text):
         return plain[1] + plain[2]
     if re.fullmatch(r"[-+]?\d+(?:[,'\s]\d+)+(?:\.\d+)?|[-+]?\d+(?:\.\d{3})+[,.]\d+", text):

@@ -91,3 +91,5 @@ def test_bad_input_loses_nothing(command, fork, tasks, tmp_path):
     assert command(*run, "--result", tasks, "--force").refused("is not a result")
     assert command(*run, "--samples", 2, "--temperature", 0).refused("would be the same")
     assert (tasks.read_bytes(), listing(tmp_path)) == (before, ["tasks.jsonl"])
+    tasks.write_text("\n".join(json.dumps({"problem": "?", "answer": a}) for a in ("-1/2", "1 +")))
+    assert command(*run).refused("problem 2: the answer '1 +' cannot be scored")

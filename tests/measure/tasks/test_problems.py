@@ -54,6 +54,11 @@ def test_json_lines_as_people_save_them(read):
     assert read(json.dumps(rows, indent=2), "tasks.json") == found
 
 
+def test_other_digits_and_letter_case_in_values(read):
+    found = read("problem;answer;category\nOne?;\uff14;Sums\nTwo?;2.0;SUMS\n", "tasks.csv")
+    assert [(p.answer, p.categories) for p in found] == [("4", ["Sums"]), ("2", ["Sums"])]
+
+
 def test_gpqa_choices_are_shuffled_the_same_way_each_time(read):
     rows = "".join(f"Old,Which {n}?,right,a,b,c,rec{n},Physics\n" for n in range(40))
     problems = read(GPQA + rows, "gpqa.csv")
@@ -97,6 +102,7 @@ def test_ifeval_with_the_hubs_null_arguments(read):
         ('{"answer": 1}', "there is no question"),
         ('{"problem": "P", "answer": "Paris"}', "is not a number"),
         ('{"problem": "P", "answer": "1,234"}', "more than one way"),
+        ('{"problem": "P", "answer": "(3)"}', "more than one way"),
         ('{"question": "Q", "choices": ["x", "y"], "answer": "E"}', "none of the choices"),
         ('{"question": "Q", "choices": ["1", "2"], "answer": "1"}', "an index or a choice"),
         ('{"prompt": "P", "instruction_id_list": ["a:b"]}', "no instruction called a:b"),
