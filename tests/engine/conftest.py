@@ -8,7 +8,7 @@ from tools.engine.lab import Lab
 
 @pytest.fixture(scope="session")
 def stock_server(fork, stock, tmp_path_factory):
-    """The fork's programs on the stock libraries. The patches change nothing above libllama."""
+    """The fork's programs on the stock libllama and ggml, which compute all logits."""
     folder = tmp_path_factory.mktemp("stock") / "bin"
     shutil.copytree(fork.bin_dir, folder, symlinks=True)
     for library in stock.bin_dir.glob("lib*"):

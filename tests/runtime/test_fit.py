@@ -118,18 +118,19 @@ def test_upstreams_rules_give_the_recipes_figures(command, big, ctx, more, table
 def test_what_fits_plain_may_not_with_drafts_and_every_way_out_does_fit(command, big):
     request = ["fit", big, "--vram", "12G", "--ctx", "256k", "--json"]
     assert command(*request, "--draft", 0).code == 0
-    result = command(*request, "--draft", 3)
+    result = command(*request, "--draft", 5)
     report, sizes = result.json, parts(result.json)
     assert (result.code, report["fits"]) == (1, False)
     assert report["shortfall"] == report["needed"] - 12288 * MIB > 0
-    assert sizes["state snapshots"] == 3 * sizes["recurrent state"]
-    assert min(sizes[name] for name in ("draft cache", "draft compute", "compute")) > 250 * MIB
+    assert sizes["state snapshots"] == 5 * sizes["recurrent state"]
+    assert min(sizes["draft cache"], sizes["compute"]) > 250 * MIB
+    assert round(sizes["draft compute"] / MIB) == 81
 
     ways = result.err.splitlines()[-1].removeprefix("hint: These fit: ").rstrip(".").split("; ")
     assert len(ways) > 1
     for way in ways:
-        assert command(*request, "--draft", 3, *way.split()).code == 0
-    assert command(*request, "--draft", 3, "--ctx", report["largest_ctx"] + 256).code == 1
+        assert command(*request, "--draft", 5, *way.split()).code == 0
+    assert command(*request, "--draft", 5, "--ctx", report["largest_ctx"] + 256).code == 1
 
 
 def test_a_context_beyond_the_trained_length_is_not_promised(command):

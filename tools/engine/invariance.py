@@ -45,6 +45,8 @@ def differing_prompts(build: Build, model: Path, cache: str = "q4_0") -> int:
         ) as server:
             text = server.client.post("/tokenize", {"content": filler(0, 200)})["tokens"]
             request = {"n_predict": 1, "n_probs": 50, "temperature": 0, "cache_prompt": False}
+            # The server reports nothing for half a character, so the reply is made a whole word.
+            request["logit_bias"] = [[text[1], 1000]]
             replies = [
                 server.client.post("/completion", {**request, "prompt": text[:length]})
                 for length in PROMPT_LENGTHS

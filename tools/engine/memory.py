@@ -1,9 +1,9 @@
 """GPU memory of the lean 27B graft at its full context, through a prompt that fills it."""
 
-import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
 
+from gguf_graft.runtime.memory.buffers import reported_buffers
 from gguf_graft.runtime.server import start_server
 from gguf_graft.runtime.settings import serve_settings
 from tools.engine.lab import Lab, Report
@@ -15,15 +15,6 @@ REPLY = 64
 def used_mib() -> int:
     query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.check_output(query, text=True).split()))
-
-
-def gpu_buffers(log: str) -> list[tuple[str, float]]:
-    """The buffers in a server's log. A context announces its compute buffer at each new plan."""
-    buffers: dict[tuple[int, str], float] = {}
-    for context, part in enumerate(log.split("constructing llama_context")):
-        for kind, size in re.findall(r"CUDA\d+ +(\S.*?) buffer size = +([\d.]+) MiB", part):
-            buffers[context, kind] = float(size)
-    return [(kind, size) for (_, kind), size in buffers.items()]
 
 
 def measure(lab: Lab, report: Report) -> None:
@@ -42,8 +33,10 @@ def measure(lab: Lab, report: Report) -> None:
             peak = max(peak, used_mib())
         peak = max(peak, used_mib())
         timings = reply.result()["timings"]
-        buffers = gpu_buffers(server.log.read_text(errors="replace"))
+        buffers = reported_buffers(server.log.read_text(errors="replace"))
 
+    if not buffers:
+        raise RuntimeError("the server's log names no GPU buffer")
     report.samples |= {"buffers_mib": buffers, "timings": timings}
     report.add("GPU buffers, MiB", round(sum(size for _, size in buffers)), "<= 11700")
     report.add("prompt tokens read", timings["prompt_n"], f"== {len(prompt)}")

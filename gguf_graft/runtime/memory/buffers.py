@@ -17,7 +17,7 @@ CELL_STEP = 256
 
 # The graphs are those of these architectures. For others the compute buffers are an estimate.
 _SKETCHED = ("llama", "qwen35")
-_BATCH, _MICRO_BATCH = 2048, 512
+_BATCH, _MICRO_BATCH, _HEAD_MICRO_BATCH = 2048, 512, 128
 _ALIGNMENT = 128
 _CUDA_ROW = 512  # CUDA pads a quantised matrix so that kernels may read whole rows of this length
 
@@ -36,6 +36,8 @@ class Rules:
     on_card: bool = True
     direct_attention: bool = True
     """graft's fork, on Ampere and later."""
+    patched: bool = True
+    """graft's fork, which gives a model's own head a small micro-batch."""
 
 
 class Footprint:
@@ -112,6 +114,8 @@ class Footprint:
             values = settings.given("-ctvd", "--cache-type-v-draft", "--spec-draft-type-v")
             types = keys or run.cache_types[0], values or run.cache_types[1]
             run = replace(run, cache_types=types, outputs=1, snapshots=0)
+            if kind == "head" and rules.patched:
+                run = replace(run, tokens=min(run.tokens, _HEAD_MICRO_BATCH))
             is_head = kind in ("head", "sidecar")
             if is_head:  # the model's own is loaded even beside a sidecar
                 parts.append(placed("head weights", _stored(_tensors(target.head), rules)))

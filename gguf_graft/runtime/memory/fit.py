@@ -119,12 +119,13 @@ def find_budget(
     Without a build it is the one that `graft build-fork` would make.
     """
     is_fork = bool(build.manifest and build.manifest.kind == "patched") if build else not stock
-    is_fork &= "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
+    is_direct = is_fork and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
     if vram is not None:
-        return Budget(vram, "given", Rules(True, is_fork), _CUDA_CONTEXT + _CUDA_WORKSPACE)
+        rules = Rules(True, is_direct, is_fork)
+        return Budget(vram, "given", rules, _CUDA_CONTEXT + _CUDA_WORKSPACE)
     cards = [] if settings.kept_off_card else build.cards() if build else machine.cards()
     if not cards:
-        return Budget(machine.usable_memory(), "free in host memory", Rules(False, False))
+        return Budget(machine.usable_memory(), "free in host memory", Rules(False, False, is_fork))
     generations = [int(name) for name in machine.card_architectures()] or [_AMPERE]
     workspace = _NEWER_WORKSPACE if max(generations) >= _HOPPER else _CUDA_WORKSPACE
     # A build reports what is free after it has made its CUDA context.
@@ -132,7 +133,7 @@ def find_budget(
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
-        Rules(True, is_fork and min(generations) >= _AMPERE),
+        Rules(True, is_direct and min(generations) >= _AMPERE, is_fork),
         overhead * len(cards),
         len(cards),
     )
