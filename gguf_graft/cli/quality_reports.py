@@ -90,8 +90,8 @@ def show_scores(report: EvalReport) -> None:
 def _show_pairing(pair: Pairing, tokens: int) -> None:
     error = "" if pair.error is None else f", error {100 * pair.error:.1f}"
     output.line(
-        f"Against {pair.other}, on {pair.problems} shared problems: {pair.accuracy:.1%} to "
-        f"{pair.other_accuracy:.1%}, {100 * pair.difference:+.1f} points{error}."
+        f"Against {pair.other}, on {pair.problems} shared problems: {pair.accuracy:.1%} here and "
+        f"{pair.other_accuracy:.1%} there, {100 * pair.difference:+.1f} points{error}."
     )
     for side, ids in (("Better", pair.better), ("Worse", pair.worse)):
         names = ", ".join(ids[:_IDS_SHOWN]) + ", ..." * (len(ids) > _IDS_SHOWN)

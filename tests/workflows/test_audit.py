@@ -16,7 +16,10 @@ from gguf_graft.storage import open_model
 from gguf_graft.workflows.audit import audit
 from tests import builders, smollm2
 from tests.builders import DONOR, TRUNK, TRUNKS, codes, opt_in, sha256
+from tests.companions import dflash2, projector
+from tests.engine.drafters import eagle3
 from tools.sapling.shapes import SAPLING
+from tools.tiny_models import FAMILIES
 
 WIDTHS = {"I64": 8, "I32": 4, "U32": 4, "F32": 4, "I16": 2, "F16": 2, "BF16": 2}
 NAN = struct.pack("<e", math.nan)
@@ -67,6 +70,13 @@ def test_a_gguf_is_counted_by_part(command, tmp_path):
     result = load_result(tmp_path / "r.json")
     assert result.subject.models[0].sha256 == sha256(merged)
     assert result.figures[0].value == total["parameters"]
+
+
+def test_no_file_that_the_server_loads_is_faulted(tmp_path):
+    specs = [*(family() for family in FAMILIES.values()), eagle3(), dflash2(), projector(256)]
+    paths = [spec.write(tmp_path / f"{number}.gguf") for number, spec in enumerate(specs)]
+    paths.append(graft.extract(DONOR, tmp_path / "mtp.gguf", sidecar=True).output)
+    assert [report.findings for report in map(audit, paths) if not report.passed] == []
 
 
 def test_a_projector_counts_as_vision(tmp_path):

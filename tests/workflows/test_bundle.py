@@ -32,6 +32,7 @@ from gguf_graft.workflows.bundle.validation import Check
 from gguf_graft.workflows.reporting.markdown import number
 from tests import builders
 from tests.builders import DONOR, TRUNK, TRUNKS, codes, listing, sha256
+from tests.companions import projector
 from tests.hub_server import COMMIT
 
 SAMPLES = Path(__file__).parents[1] / "samples/publishing"
@@ -178,14 +179,15 @@ def test_the_audit_finds_each_kind_of_change(command, bundle, copy):
         assert after(name, None) == {"missing-file"}
 
 
-def test_a_split_model_with_a_drafter(command, fork, bundle, tmp_path):
+def test_a_split_model_with_a_drafter_and_a_projector(command, fork, bundle, tmp_path):
     split = [fork.bin_dir / "llama-gguf-split", "--split-max-tensors", "30", TRUNK, tmp_path / "t"]
     subprocess.run(split, check=True, capture_output=True)
     sidecar = graft.extract(DONOR, tmp_path / "mtp.gguf", sidecar=True).output
     shard, out = tmp_path / "t-00002-of-00002.gguf", tmp_path / "out"
-    outcome = command("pack", shard, out, "--draft-model", sidecar, "--cpu", "--json")
+    more = ["--mmproj", projector(256).write(tmp_path / "mmproj.gguf"), "--lookup", 2]
+    outcome = command("pack", shard, out, "--draft-model", sidecar, *more, "--cpu", "--json")
     found = outcome.json["validation"]
-    assert [file["role"] for file in found["models"]] == ["model", "model", "draft"]
+    assert [file["role"] for file in found["models"]] == ["model", "model", "draft", "mmproj"]
     assert {check["name"]: check["passed"] for check in found["checks"]}["identity"]
     assert '-md "$here"/mtp.gguf' in (out / "serve.sh").read_text()
     assert audit(out).passed

@@ -13,8 +13,8 @@ import pytest
 
 import gguf_graft as graft
 from gguf_graft.runtime import cache
-from gguf_graft.runtime.recipes import Fingerprint, RecipeInput, encode_recipe, load_recipe
-from gguf_graft.storage import open_model
+from gguf_graft.runtime.recipes import Fetch, Fingerprint, RecipeInput, encode_recipe, load_recipe
+from gguf_graft.storage import http, open_model
 from gguf_graft.workflows.steps import JOURNAL, Journal
 from tests.builders import DONOR, TRUNK, TRUNKS, listing, opt_in, sha256, values
 from tools.sapling import export
@@ -138,6 +138,21 @@ def test_the_bonsai_steps_at_full_size(command, site, tmp_path, name, tensors):
         print(f"{name}: fetched {site.sent:,} bytes; the donor has {donor.stat().st_size:,}")
     finally:
         shutil.rmtree(tmp_path / "out", ignore_errors=True)
+
+
+def test_a_broken_download_resumes(command, site, tmp_path):
+    large = tmp_path / "large.gguf"
+    large.write_bytes(os.urandom(8 << 20))
+    path = on_hub(site, "bonsai-2", {"trunk": large, "donor": DONOR}, {})
+    steps = {"copy": Fetch("fetch", "trunk", "copy.gguf")}
+    path.write_bytes(encode_recipe(replace(load_recipe(path), steps=steps)))
+    site.faults += [None, None, "drop", *[503] * http.ATTEMPTS]
+    assert command("recipe", "run", path, tmp_path / "out").refused("503")
+    site.faults.clear()
+    site.sent = 0
+    assert command("recipe", "run", path, tmp_path / "out").code == 0
+    assert sha256(tmp_path / "out/copy.gguf") == sha256(large)
+    assert site.sent < 6 << 20
 
 
 def test_disk_space_is_checked_before_any_request(command, site, lean, tmp_path, monkeypatch):

@@ -90,20 +90,26 @@ class EvalReport:
         rows = [
             *(
                 Figure(
-                    f"{self.tasks}, {score.name}", 100 * score.accuracy, "%", _percent(score.error)
+                    f"{self.tasks}, {score.name}",
+                    100 * score.accuracy,
+                    "%",
+                    _shown_error(score.error),
                 )
                 for score in (total, *self.categories)
             ),
+            Figure("95% interval of all, from", 100 * total.interval[0], "%"),
+            Figure("95% interval of all, to", 100 * total.interval[1], "%"),
             Figure("problems scored", total.problems),
             Figure("problems in the file", self.problems_in_file),
             Figure("answers", total.answers),
             Figure("token limit", self.sampling.tokens),
             Figure("answers cut off", total.cut_off),
             Figure("answers empty", total.empty),
+            Figure("answers unreadable", total.unreadable),
         ]
         if pair := self.against:
             name = f"difference from {pair.other}"
-            rows.append(Figure(name, 100 * pair.difference, "points", _percent(pair.error)))
+            rows.append(Figure(name, 100 * pair.difference, "points", _shown_error(pair.error)))
         return rows
 
 
@@ -181,8 +187,9 @@ def _error(values: Sequence[float]) -> float | None:
     return statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
 
 
-def _percent(share: float | None) -> float | None:
-    return share and 100 * share
+def _shown_error(share: float | None) -> float | None:
+    """An error of zero only says that all problems went alike, so it is not shown."""
+    return 100 * share if share else None
 
 
 def _score(name: str, graded: Sequence[_Graded]) -> Score:
@@ -191,7 +198,7 @@ def _score(name: str, graded: Sequence[_Graded]) -> Score:
     mean = statistics.fmean(shares)
     middle = (count * mean + _Z**2 / 2) / (count + _Z**2)
     half = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4) / (count + _Z**2)
-    interval = max(0.0, middle - half), min(1.0, middle + half)
+    interval = round(max(0.0, middle - half), 12), round(min(1.0, middle + half), 12)
     faults = outcomes["cut_off"], outcomes["empty"], outcomes["unreadable"]
     return Score(name, count, outcomes.total(), mean, _error(shares), interval, *faults)
 
