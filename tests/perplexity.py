@@ -9,16 +9,23 @@ import pytest
 _PAIR = r"\s*[:=]\s*([-\d.]+)(?:\s*(?:±|\+/-)\s*([\d.]+))?"
 
 
+def _printed(build, last: str, *arguments) -> str:
+    """It exits without flushing its log, so on a busy machine the `last` line can go missing."""
+    command = [build.bin_dir / "llama-perplexity", *arguments]
+    for _ in range(20):
+        done = subprocess.run(command, env=build.environment(), capture_output=True, check=True)
+        if last in (text := (done.stdout + done.stderr).decode(errors="replace")):
+            return text
+    raise AssertionError(f"llama-perplexity never printed {last!r}:\n{text[-2000:]}")
+
+
 def assert_agreement(report: dict, build, reference, candidate, text: Path, folder: Path) -> str:
     """Compare with a JSON `report`. Upstream keeps the reference in 16 bits, hence 1%."""
     size, logits = str(report["window"]), folder / "upstream.kld"
     options = ["-c", size, "-b", size, "--chunks", str(len(report["by_window"]["kl"]))]
     options += ["-t", "1", "-fa", "on", "-f", text, "--no-escape", "--kl-divergence-base", logits]
-    printed = ""
-    for model, more in ((reference, []), (candidate, ["--kl-divergence"])):
-        command = [build.bin_dir / "llama-perplexity", "-m", model, *options, *more]
-        done = subprocess.run(command, env=build.environment(), capture_output=True, check=True)
-        printed += (done.stdout + done.stderr).decode(errors="replace")
+    printed = _printed(build, "Final estimate", "-m", reference, *options)
+    printed += _printed(build, "Same top p:", "-m", candidate, *options, "--kl-divergence")
     logits.unlink()
 
     def theirs(name: str) -> tuple[float, float]:

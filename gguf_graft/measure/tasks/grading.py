@@ -40,7 +40,7 @@ def check_libraries(problems: Iterable[Problem]) -> None:
             if importlib.util.find_spec(name) is None:
                 raise InputError(
                     f"scoring these problems needs {name}, which is not installed",
-                    "Install graft's `eval` extra: pip install 'gguf-graft[eval]'",
+                    "Install graft's `eval` extra, or: pip install math-verify langdetect nltk",
                 )
 
 
