@@ -70,7 +70,8 @@ def add_server(
         made.cuda_architectures,
         runtime.driver,
     )
-    detail = f"{names.PROGRAMS} lacks only the C library{' and the driver' * bool(runtime.driver)}"
+    driver = " and the GPU driver" if made.cuda_release else ""
+    detail = f"{names.PROGRAMS} lacks only the C library{driver}"
     return Contents(models, [Check("libraries", True, detail)], needs)
 
 
