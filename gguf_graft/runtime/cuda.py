@@ -109,7 +109,7 @@ def cmake_flags(toolkit: Toolkit, architectures: Sequence[str], observer: Observ
     ]
     for runtime in sorted(toolkit.nvcc.parent.parent.glob("lib*/libcudart.so*"))[:1]:
         # cmake leaves the toolkit's own folder out of the search path, and so may the system.
-        flags.append(f"-DCMAKE_BUILD_RPATH=$ORIGIN;{runtime.parent}")
+        flags.append(f"-DCMAKE_INSTALL_RPATH=$ORIGIN;{runtime.parent}")
     if not _has_driver_stub(toolkit):
         flags.append("-DGGML_CUDA_NO_VMM=ON")
     if host := host_compiler(toolkit):

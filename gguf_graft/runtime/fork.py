@@ -32,7 +32,11 @@ _COMMON_FLAGS = (
     "-DBUILD_SHARED_LIBS=ON",
     "-DLLAMA_USE_PREBUILT_UI=OFF",  # this and the next keep the build off the network
     "-DLLAMA_OPENSSL=OFF",
-    "-DCMAKE_BUILD_RPATH_USE_ORIGIN=ON",  # makes the folder movable
+    # These make the folder movable. A build's usual search path would end in an empty entry,
+    # which loads libraries from the current folder.
+    "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
+    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
+    "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",
     "-DGGML_RPC=ON",
@@ -166,8 +170,7 @@ def portable_cpu_libraries(series: Series, observer: Observer = SILENT) -> Path:
     """
     if tuned := [name for name in _COMPILER_VARIABLES if "=native" in os.environ.get(name, "")]:
         raise InputError(f"{tuned[0]} tunes all code to this processor", f"Unset {tuned[0]}.")
-    beside = "-DCMAKE_BUILD_RPATH=$ORIGIN"  # or the base library would not look there for OpenMP
-    backend = Backend((*_COMMON_FLAGS, PORTABLE_FLAG, beside), portable=True)
+    backend = Backend((*_COMMON_FLAGS, PORTABLE_FLAG), portable=True)
     return _build(None, series, backend, ["ggml-cpu"], None, observer).bin_dir
 
 
