@@ -20,6 +20,7 @@ from gguf_graft.measure.prompts import filler
 Events = Iterator[dict[str, Any]]
 
 _PASSES = 3  # all are compared; the first, which warms up, is not timed
+_SETTLING = 3  # nor are a pass's first batches, in which llama.cpp and CUDA make their graphs
 
 
 def margin(engine: Engine, prompt: list[int], shared: list[int], plain: int, other: int) -> Events:
@@ -57,7 +58,7 @@ def numerics(engine: Engine, depths: list[int], count: int) -> Events:
                     decoder.return_to_mark()
                     rows, times = _in_batches(decoder, rest, count, width)
                     differences.append(compare_bits(reference, rows))
-                    seconds += times if index else []
+                    seconds += (times[_SETTLING:] or times[-1:]) if index else []
                 yield {
                     "depth": depth,
                     "width": width,
