@@ -11,6 +11,7 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from gguf_graft.errors import GraftError
@@ -34,10 +35,11 @@ ON_GPU: dict[str, Section] = {
     "bandwidth": bandwidth.measure,
     **ANYWHERE,
     "operations": operations.measure,
+    "operations-mode-off": partial(operations.measure, invariant=False),
     "sanitizer": operations.sanitize,
 }
 ON_CPU: dict[str, Section] = {"speed": speed.on_cpu, **ANYWHERE}
-FORK_ONLY = {"memory", "bandwidth", "operations", "sanitizer"}
+FORK_ONLY = {"memory", "bandwidth", "operations", "operations-mode-off", "sanitizer"}
 
 
 def obtain(path: Path | None, *, cpu: bool, stock: bool) -> Build:

@@ -28,7 +28,7 @@ def drafts(build, spec, folder, *arguments, draft=0):
 def test_head_reads_a_rotated_embedding_table(fork, stock_server, tmp_path, family):
     plain = FAMILIES[family]()
     expected = drafts(stock_server, plain, tmp_path, draft=2)
-    with pytest.raises(ServerError, match="inverse"):
+    with pytest.raises(ServerError, match="as if it were plain"):
         drafts(stock_server, rotated(plain), tmp_path, draft=2)
     assert drafts(fork, rotated(plain), tmp_path, draft=2) == expected
 

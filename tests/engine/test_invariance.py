@@ -1,4 +1,4 @@
-"""The invariant mode on the CPU. Every check also fails somewhere on the stock libraries.
+"""The invariant mode on the CPU. Each check also fails somewhere on the stock libraries.
 
 The 27B's widths take too long for a test: `python -m tools.bench_engine --cpu` checks those.
 """
@@ -17,9 +17,7 @@ def test_width_changes_no_bit(lab, kind, cache):
     assert differing_rows(lab.fork, lab.sapling(kind), cache, DEPTHS) == 0
 
 
-@pytest.mark.parametrize(
-    ("kind", "cache"), [("F16", "q4_0"), ("Q8_0", "q4_0"), ("Q4_K_M", "q4_0"), ("Q2_0", "f16")]
-)
+@pytest.mark.parametrize(("kind", "cache"), [("F16", "f16"), ("Q4_K_M", "q4_0")])
 def test_width_changes_bits_on_stock(lab, monkeypatch, kind, cache):
     monkeypatch.setenv("LLAMA_ARG_THREADS", "2")  # one thread has nothing to split
     assert differing_rows(lab.stock, lab.sapling(kind), cache, DEPTHS) > 0

@@ -1,4 +1,7 @@
-"""GPU memory of the lean 27B graft at its full context, through a prompt that fills it."""
+"""GPU memory of the lean 27B graft at its full context, through a long prompt.
+
+`tools.bench_fit` has a prompt that fills the context.
+"""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -9,6 +12,7 @@ from gguf_graft.runtime.settings import serve_settings
 from tools.engine.lab import Lab, Report
 
 CONTEXT = 262144
+PROMPT = 65536
 REPLY = 64
 
 
@@ -22,7 +26,7 @@ def measure(lab: Lab, report: Report) -> None:
     settings = serve_settings(
         lab.full("PTQ1_0"), ctx=CONTEXT, draft=1, cache_type="q4_0", server_args=arguments
     )
-    prompt = [3 + index * 7919 % 4000 for index in range(CONTEXT - 2 * REPLY)]
+    prompt = [3 + index * 7919 % 4000 for index in range(PROMPT)]
     request = {"prompt": prompt, "n_predict": REPLY, "ignore_eos": True}
 
     idle = used_mib()

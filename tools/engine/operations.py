@@ -52,10 +52,9 @@ def _record(report: Report, name: str, outcomes: list[tuple[int, list[str]]]) ->
     report.add(f"{name}: failed", len(failures), "== 0")
 
 
-def measure(lab: Lab, report: Report) -> None:
-    for invariant in (True, False):
-        outcomes = [backend_ops(lab.fork, names, invariant=invariant) for names in TOUCHED]
-        _record(report, f"invariant mode {'on' if invariant else 'off'}", outcomes)
+def measure(lab: Lab, report: Report, invariant: bool = True) -> None:
+    for names in TOUCHED:
+        _record(report, names, [backend_ops(lab.fork, names, invariant=invariant)])
 
 
 def sanitize(lab: Lab, report: Report) -> None:
