@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguf_graft.format.fields import ByteOrder
+from gguf_graft.format.ternary_tables import from_two_bits, to_two_bits
 from gguf_graft.format.types import PTQ1_0, Q2_0, TensorType
 
 GROUP = 128
@@ -118,6 +119,10 @@ def decode(data: bytes, kind: TensorType, order: ByteOrder = "<") -> NDArray[np.
 
 def convert(data: bytes, old: TensorType, new: TensorType, order: ByteOrder = "<") -> bytes:
     """The same weights in another layout, or NotRepresentable."""
+    if old is PTQ1_0 and new is not PTQ1_0:
+        return to_two_bits(data, new)
+    if old is not PTQ1_0 and new is PTQ1_0 and (direct := from_two_bits(data, old)):
+        return direct
     codes, scales = groups = _unpack(data, old, order)
     if new is not Q2_0:
         awkward = scales[0] != scales[1]
