@@ -9,6 +9,7 @@ included, in turn with its baselines, and the median counts. Exit 1 if a target 
 from __future__ import annotations
 
 import argparse
+import compileall
 import json
 import os
 import platform
@@ -128,6 +129,7 @@ def main() -> int:
     parser.add_argument("--blocks", type=int, default=64, help="fewer, for a quick trial")
     parser.add_argument("--out", type=Path, default=ROOT / "results" / "surgery.json")
     args = parser.parse_args()
+    compileall.compile_dir(ROOT / "gguf_graft", quiet=1)  # as installing does
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     machine = hardware()
