@@ -1,4 +1,5 @@
 import json
+import subprocess
 from dataclasses import asdict
 
 import pytest
@@ -31,3 +32,9 @@ def test_a_cuda_build_that_finds_no_card_says_that_it_runs_on_the_cpu(
     assert build.devices() == devices
     assert any("Running on the CPU" in note for note in notes) == (not devices)
     assert str(supplied) in build.environment()["LD_LIBRARY_PATH"].split(":")
+
+
+def test_a_build_loads_no_library_from_the_current_folder(fork, tmp_path):
+    (tmp_path / "libstdc++.so.6").write_text("not a library")
+    done = subprocess.run([fork.server, "--version"], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 0, done.stderr
