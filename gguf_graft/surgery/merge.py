@@ -17,6 +17,7 @@ from gguf_graft.storage.model import SPLIT_PREFIX, read_shard
 from gguf_graft.storage.plan import HashSlot, Plan, PlannedSource
 from gguf_graft.storage.writer import Progress, Target, check_space
 from gguf_graft.surgery import compatibility, health, layers, provenance, rotation
+from gguf_graft.surgery.donors import open_donor
 from gguf_graft.surgery.head import EMBED_TOKENS, donor_name, loadable, require_head, with_tables
 from gguf_graft.surgery.provenance import TrunkLayout
 from gguf_graft.surgery.strip import plan_strip
@@ -205,7 +206,7 @@ def merge(
     """
     if output is None and not dry_run:
         raise InputError("no output file was given", "Name it last, or add --dry-run.")
-    model, donor = open_model(trunk), open_model(head)
+    model, donor = open_model(trunk), open_donor(head)
     inputs = [*model.sources, *donor.sources]
     target = None if output is None else Target.of(output, inputs, force)
     bare, findings = _bare_trunk(model, replace)
