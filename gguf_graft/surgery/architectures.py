@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -12,10 +13,14 @@ class Architecture:
     # Tensors outside the blocks of which the head has a version of its own. One file cannot hold
     # both, so only a sidecar keeps them.
     shadowed: str | None = None
+    # `shared`: stock llama.cpp has no head for it, and graft's build has one block for all such.
+    layout: Literal["upstream", "shared"] = "upstream"
+    draft_vocabulary: bool = False  # whether graft's build reads `nextn.d2t` in its head
 
 
 _SHARED_TABLES = Architecture(own_tables=False)
 _SEVERAL_BLOCKS = Architecture(several_blocks=True)
+_SHARED_LAYOUT = Architecture(layout="shared", draft_vocabulary=True)
 
 # By `general.architecture`. A test compares this with the pinned source.
 ARCHITECTURES = {
@@ -24,15 +29,20 @@ ARCHITECTURES = {
     "deepseek2": Architecture(),
     "deepseek32": Architecture(),
     "deepseek4": Architecture(shadowed="output_hc_"),
+    "gemma3": _SHARED_LAYOUT,
     "glm-dsa": Architecture(),
     "glm4moe": Architecture(),
     "glm5-next": Architecture(),
     "hy_v3": _SEVERAL_BLOCKS,
+    "llama": _SHARED_LAYOUT,
     "mellum": _SHARED_TABLES,
     "mimo2": _SEVERAL_BLOCKS,
     "nemotron_h_moe": _SHARED_TABLES,
-    "qwen35": Architecture(),
+    "qwen2": _SHARED_LAYOUT,
+    "qwen3": _SHARED_LAYOUT,
+    "qwen35": Architecture(draft_vocabulary=True),
     "qwen35moe": Architecture(),
+    "qwen3moe": _SHARED_LAYOUT,
     "qwen3next": Architecture(),
     "qwen4exp": _SHARED_TABLES,
     "step35": _SEVERAL_BLOCKS,

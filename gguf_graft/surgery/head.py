@@ -14,6 +14,7 @@ from gguf_graft.surgery.architectures import ARCHITECTURES
 
 EMBED_TOKENS = "nextn.embed_tokens"
 SHARED_HEAD = "nextn.shared_head_head"
+DRAFT_VOCABULARY = "nextn.d2t"  # the token of each row of SHARED_HEAD; it has no `.weight`
 
 
 def require_head(model: Model, hint: str) -> None:

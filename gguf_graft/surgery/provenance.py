@@ -28,6 +28,7 @@ VOCABULARY_SIZE = "graft.donor.vocab_size"
 TOKEN_CHECKSUMS = "graft.donor.token_checksums"
 TRUNK_LAYOUT = "graft.trunk.layout"
 TRUNK_SHA256 = "graft.trunk.sha256"
+TRAINING = "graft.training"
 
 PUBLISHED_EXTRACT = "bonsai2-mtp extract_head 1"
 PUBLISHED_MERGE = "bonsai2-mtp merge 1"
