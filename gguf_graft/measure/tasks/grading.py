@@ -1,7 +1,6 @@
 """Whether one answer is right."""
 
 import importlib
-import importlib.util
 import re
 import threading
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from gguf_graft.errors import InputError
+from gguf_graft.extras import require_extra
 from gguf_graft.measure.tasks.answers import Answer
 from gguf_graft.measure.tasks.problems import Problem
 
@@ -35,13 +35,8 @@ class Grade:
 
 
 def check_libraries(problems: Iterable[Problem]) -> None:
-    for kind in {problem.kind for problem in problems}:
-        for name in _LIBRARIES[kind]:
-            if importlib.util.find_spec(name) is None:
-                raise InputError(
-                    f"scoring these problems needs {name}, which is not installed",
-                    "Install graft's `eval` extra, or: pip install math-verify langdetect nltk",
-                )
+    modules = {name for problem in problems for name in _LIBRARIES[problem.kind]}
+    require_extra("eval", "scoring these problems", *sorted(modules))
 
 
 def check_answers(problems: Iterable[Problem]) -> None:
