@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gguf_graft import assets
+from gguf_graft import assets, extract
 from gguf_graft.storage import open_model
 
 SAMPLES = Path(__file__).parent / "samples" / "surgery"
@@ -19,7 +19,7 @@ TRUNKS = {k: TRUNK.with_name(f"sapling-trunk-{k}.gguf") for k in ("PTQ1_0", "PQ2
 
 # A value is (code, item) or (code, [items]), with struct's codes and "s" for a string.
 TYPE_IDS = {code: number for number, code in enumerate("BbHhIif?s Qqd") if code != " "}
-F32, F16, Q8_0, Q2_0, I8, PQ2_0, UNKNOWN = 0, 1, 8, 42, 24, 142, 156
+F32, F16, Q8_0, Q2_0, I8, I32, PQ2_0, UNKNOWN = 0, 1, 8, 42, 24, 26, 142, 156
 WIDTH, TOKENS = 32, 40
 
 
@@ -136,6 +136,50 @@ def model(blocks=2, head=0, arch="qwen35", width=WIDTH, tokens=TOKENS, keys=None
         {name: floats(name, shape, order) for name, shape in shapes.items()},
         **options,
     )
+
+
+def draft_vocabulary(tokens, order="<"):
+    return (len(tokens),), I32, struct.pack(f"{order}{len(tokens)}i", *tokens)
+
+
+def shared_block(width, heads, kv_heads, size, feed_forward=6) -> dict:
+    """The shapes of the shared layout, written out apart from the code that checks them."""
+    norms = ("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm", "attn_norm", "ffn_norm")
+    return {
+        "nextn.eh_proj": (2 * width, width),
+        **dict.fromkeys(norms, (width,)),
+        "attn_q": (width, heads * size),
+        **dict.fromkeys(("attn_k", "attn_v"), (width, kv_heads * size)),
+        **dict.fromkeys(("attn_q_norm", "attn_k_norm"), (size,)),
+        "attn_output": (heads * size, width),
+        **dict.fromkeys(("ffn_gate", "ffn_up"), (width, feed_forward)),
+        "ffn_down": (feed_forward, width),
+    }
+
+
+def shared_head(trunk: File, tokens=None, keys=None) -> File:
+    """A head file for a `model` of two blocks and four heads, which drafts only any `tokens`."""
+    arch = trunk.keys["general.architecture"][1]
+    own = {k: v for k, v in trunk.keys.items() if k.startswith((arch, "general.arch", "tokenizer"))}
+    own |= {f"{arch}.block_count": ("I", 3), f"{arch}.nextn_predict_layers": ("I", 1)}
+    own |= {"general.type": ("s", "mtp-head"), "graft.donor.name": ("s", "outline.gguf")}
+    tensors = {
+        f"blk.2.{name}.weight": floats(name, shape, trunk.order)
+        for name, shape in shared_block(WIDTH, 4, 2, WIDTH // 4).items()
+    }
+    if tokens is not None:
+        tensors["blk.2.nextn.d2t"] = draft_vocabulary(tokens, trunk.order)
+    return File(own | (keys or {}), tensors, trunk.order)
+
+
+def sapling_head(folder: Path, tokens) -> Path:
+    """The head of Sapling's donor, with a draft vocabulary but no table for it."""
+    plain = open_model(extract(DONOR, folder / "plain.gguf", embed_tokens=False).output)
+    spelled = {number: code for code, number in TYPE_IDS.items()}
+    keys = {key: (spelled[found.type], found.value) for key, found in plain.metadata.items()}
+    tensors = {name: (t.shape, t.type.id, t.read()) for name, t in plain.tensors.items()}
+    tensors["blk.4.nextn.d2t"] = draft_vocabulary(tokens)
+    return File(keys, tensors).write(folder / "short.gguf")
 
 
 def rotation_keys(matrices, tables=(), signs=1):

@@ -35,6 +35,17 @@ def _shape(tensor: TensorSummary) -> str:
     return " x ".join(map(str, tensor.shape))
 
 
+def _fact(name: str, value: object) -> str:
+    if isinstance(value, dict):
+        text = ", ".join(_fact(*inner) for inner in value.items())
+    elif isinstance(value, list):
+        text = " ".join(map(str, value))
+    else:
+        text = f"{value:,}" if type(value) is int else str(value)
+    cut = text[: 2 * _SHOWN_CHARACTERS]
+    return f"{name.replace('_', ' ')} {cut}{'...' * (cut != text)}"
+
+
 def _overview(report: InspectReport) -> Iterator[tuple[str, object]]:
     head, rotation = report.head, report.rotation
     yield from (("file", file) for file in report.files)
@@ -50,6 +61,8 @@ def _overview(report: InspectReport) -> Iterator[tuple[str, object]]:
     if head.blocks:
         blocks = ", ".join(map(str, head.blocks))
         own = ", own embedding table" * head.embed_tokens + ", own output matrix" * head.shared_head
+        if head.draft_vocabulary is not None:
+            own += f", drafts from {head.draft_vocabulary:,} tokens"
         yield "head", f"block {blocks}: {head.tensor_count} tensors, {output.size(head.size)}{own}"
     else:
         yield "head", head.state
@@ -62,6 +75,9 @@ def _overview(report: InspectReport) -> Iterator[tuple[str, object]]:
     else:
         yield "rotation", "none"
     yield from report.provenance.items()
+    if report.training:
+        facts = (_fact(*fact) for fact in report.training.items() if fact[0] != "version")
+        yield "training", "; ".join(facts)
 
 
 def show_model(report: InspectReport, keys: bool) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from gguf_graft.errors import InputError
@@ -45,6 +45,26 @@ class Conversion:
     convert: Callable[[bytes], bytes]
 
 
+@dataclass(frozen=True)
+class Rows:
+    """A matrix made of some rows of another, whose type is known."""
+
+    matrix: Tensor
+    indexes: Sequence[int]
+
+    @property
+    def row_size(self) -> int:
+        return self.matrix.type.size_of(self.matrix.shape[0])
+
+    @property
+    def size(self) -> int:
+        return self.row_size * len(self.indexes)
+
+    def spans(self) -> Iterator[Span]:
+        source, start, step = self.matrix.source, self.matrix.start, self.row_size
+        return (Span(source, start + index * step, step) for index in self.indexes)
+
+
 class Layout:
     """The data section of a file with the given metadata, built up tensor by tensor."""
 
@@ -56,11 +76,11 @@ class Layout:
         self._final_padding = 0
         self.final_zeros = 0  # how much of that is our own filling, not copied from a source
 
-    def _close(self, copied: Span | Transform, content: int, known: bool) -> None:
+    def _close(self, copied: Sequence[Span | Transform], content: int, known: bool) -> None:
         slot = padded(content, self.alignment)
-        self._parts += [copied, bytes(slot - copied.size)]
+        self.final_zeros = slot - sum(part.size for part in copied)
+        self._parts += [*copied, bytes(self.final_zeros)]
         self._size += slot
-        self.final_zeros = slot - copied.size
         if slot:
             # A tensor of unknown type may end anywhere in the padding that was counted into it.
             self._final_padding = slot - content if known else self.alignment - 1
@@ -76,10 +96,15 @@ class Layout:
             part = Transform(
                 span, new.name, old.size_of(unit), new.size_of(unit), conversion.convert
             )
-            self._close(part, part.size, True)
+            self._close([part], part.size, True)
         else:
             copied = min(tensor.extent, padded(tensor.size, self.alignment))
-            self._close(Span(tensor.source, tensor.start, copied), tensor.size, old.known)
+            self._close([Span(tensor.source, tensor.start, copied)], tensor.size, old.known)
+
+    def add_rows(self, name: str, rows: Rows) -> None:
+        shape = (rows.matrix.shape[0], len(rows.indexes))
+        self._rows.append(TensorInfo(name, shape, rows.matrix.type.id, self._size))
+        self._close(list(rows.spans()), rows.size, True)
 
     def add_run(self, tensors: Sequence[Tensor], start: int) -> int:
         """Copy one source from `start` to the end of `tensors`, which keep their distances.
@@ -95,9 +120,8 @@ class Layout:
         last = max(tensors, key=lambda tensor: tensor.start + tensor.size)
         content = last.start + last.size - start
         end = start + padded(content, self.alignment)
-        self._close(
-            Span(last.source, start, min(end, last.source.size) - start), content, last.type.known
-        )
+        run = Span(last.source, start, min(end, last.source.size) - start)
+        self._close([run], content, last.type.known)
         return end
 
     def plan(self, metadata: Metadata, margins: Margins | None = None) -> Plan:

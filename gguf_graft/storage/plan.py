@@ -26,6 +26,9 @@ class Span:
     def stream(self) -> Iterator[bytes]:
         return self.source.stream(self.start, self.size)
 
+    def contains(self, other: Span) -> bool:
+        return self.start <= other.start and other.start + other.size <= self.start + self.size
+
     def batches(self, size: int) -> Iterator[bytes]:
         """The same bytes in pieces of exactly `size`, but for the last."""
         held = b""
@@ -143,15 +146,19 @@ class Plan:
     def repeats(self) -> dict[int, int]:
         """For each remote part that the output already holds, its offset and that of the copy.
 
-        A head of several blocks has the same embedding table in each, but it is fetched once.
+        A head of several blocks has the same embedding table in each, and a draft vocabulary has
+        rows of the trunk's output matrix, but those bytes are fetched once.
         """
-        # A repeated span may have been joined to its predecessor the first time, so match its end.
-        seen: dict[tuple[Source, int, str], tuple[int, Span]] = {}
+        fetched: dict[tuple[Source, str], list[tuple[int, Span]]] = {}
         found = {}
         for offset, span, name in self._remote_parts():
-            at, first = seen.setdefault((span.source, span.start + span.size, name), (offset, span))
-            if at != offset and (first == span or (not name and first.start < span.start)):
-                found[offset] = at + span.start - first.start
+            earlier = fetched.setdefault((span.source, name), [])
+            for at, first in earlier:
+                if first == span or (not name and first.contains(span)):
+                    found[offset] = at + span.start - first.start
+                    break
+            else:
+                earlier.append((offset, span))
         return found
 
     @property

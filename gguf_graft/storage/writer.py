@@ -70,7 +70,8 @@ class _Hash:
     def watch(self, chunks: Iterable[bytes], start: int) -> Iterator[bytes]:
         self._catch_up(start)
         for chunk in chunks:
-            self._add(chunk[self._position - start :])
+            if new := chunk[self._position - start :]:
+                self._add(new)
             start += len(chunk)
             yield chunk
 

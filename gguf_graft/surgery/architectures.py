@@ -16,6 +16,7 @@ class Architecture:
     # `shared`: stock llama.cpp has no head for it, and graft's build has one block for all such.
     layout: Literal["upstream", "shared"] = "upstream"
     draft_vocabulary: bool = False  # whether graft's build reads `nextn.d2t` in its head
+    stock_unrotates: bool = False  # whether stock's head can share a rotated embedding table
 
 
 _SHARED_TABLES = Architecture(own_tables=False)
@@ -40,7 +41,7 @@ ARCHITECTURES = {
     "nemotron_h_moe": _SHARED_TABLES,
     "qwen2": _SHARED_LAYOUT,
     "qwen3": _SHARED_LAYOUT,
-    "qwen35": Architecture(draft_vocabulary=True),
+    "qwen35": Architecture(draft_vocabulary=True, stock_unrotates=True),
     "qwen35moe": Architecture(),
     "qwen3moe": _SHARED_LAYOUT,
     "qwen3next": Architecture(),
@@ -48,3 +49,7 @@ ARCHITECTURES = {
     "step35": _SEVERAL_BLOCKS,
     "xing4_0": Architecture(),
 }
+
+
+def has_shared_layout(architecture: str | None) -> bool:
+    return ARCHITECTURES.get(architecture or "", Architecture()).layout == "shared"

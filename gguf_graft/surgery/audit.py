@@ -8,13 +8,15 @@ from dataclasses import dataclass, field, replace
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.storage import Location, open_model
+from gguf_graft.storage.checkpoint import INDEX, SUFFIXES, open_shards, shard_names
 from gguf_graft.storage.checksums import SUMS, check_sums, read_sums
 from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.model import SHARD_NAME
 from gguf_graft.storage.source import CHUNK, TransferError, Unavailable, is_address, open_source
 from gguf_graft.storage.writer import Progress
+from gguf_graft.surgery import health
 from gguf_graft.surgery.inventory import PARTS, Count, Inventory, Item, gguf_inventory
-from gguf_graft.surgery.packs import INDEX, pack_inventory, read_json, shards_of
+from gguf_graft.surgery.packs import pack_inventory
 
 AUDIT_VERSION = 1
 
@@ -103,19 +105,12 @@ def _inventory(location: Location) -> Inventory:
     named = open_source(location) if name else None
     only_gguf = None if name else _only_gguf(folder)
     try:
-        if named and not named.name.lower().endswith((".safetensors", ".json")):
-            return gguf_inventory(open_model(location))
+        if named and not named.name.lower().endswith(SUFFIXES):
+            return _gguf_inventory(location)
         if only_gguf:
-            return gguf_inventory(open_model(f"{folder.place}/{only_gguf}"))
-        index = read_json(folder, name if name and name.endswith(".json") else INDEX)
-        shards = shards_of(folder, index) if index else []
-        if named and name and not name.endswith(".json"):
-            if named.name not in [shard.name for shard in shards]:
-                return pack_inventory(folder, [named], {})
-        elif not index:
-            names = folder.names("*.safetensors") or ["model.safetensors"]
-            shards = [shard for shard in map(folder.find, names) if shard]
-        if shards:
+            return _gguf_inventory(f"{folder.place}/{only_gguf}")
+        names, index = shard_names(folder, name)
+        if shards := open_shards(folder, names, required=bool(index)):
             return pack_inventory(folder, shards, index)
     except (TransferError, Unavailable):
         raise
@@ -125,6 +120,11 @@ def _inventory(location: Location) -> Inventory:
         f"there is no model in {folder.label}",
         f"Name a .gguf file, or a folder or repository with model.safetensors or {INDEX}.",
     )
+
+
+def _gguf_inventory(location: Location) -> Inventory:
+    found = gguf_inventory(model := open_model(location))
+    return replace(found, findings=[*found.findings, *health.layout_findings(model)])
 
 
 def _only_gguf(folder: Folder) -> str | None:

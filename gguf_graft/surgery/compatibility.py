@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from gguf_graft.findings import Finding
 from gguf_graft.format.heads import ARCHITECTURE_KEY, split_name
 from gguf_graft.storage import Model, Tensor
-from gguf_graft.surgery import layers, rotation, vocabulary
+from gguf_graft.surgery import draft_vocabulary, layers, rotation, shared_layout, vocabulary
 from gguf_graft.surgery.architectures import ARCHITECTURES
 from gguf_graft.surgery.head import EMBED_TOKENS, SHARED_HEAD
 
@@ -87,7 +87,7 @@ def _keys(trunk: Model, donor: Model) -> Iterator[Finding]:
             continue
         if ours.raw != theirs.raw and ours.value != theirs.value:
             message = _differ(key, str(ours.value)[:80], str(theirs.value)[:80])
-            if suffix in _WIDTHS:
+            if suffix in _WIDTHS and layers.sizes_head(suffix, trunk.architecture):
                 yield Finding("error", "width", key, message)
             else:
                 yield Finding("warning", "setting", key, message)
@@ -99,6 +99,8 @@ def _shapes(trunk: Model, tensors: Sequence[Tensor]) -> Iterator[Finding]:
     if table is None:
         return
     wanted = {f"{name}.weight": table.shape for name in (EMBED_TOKENS, SHARED_HEAD)}
+    if listed := draft_vocabulary.listing(tensors):
+        wanted[f"{SHARED_HEAD}.weight"] = (*table.shape[:1], listed.elements)
     wanted["nextn.enorm.weight"] = table.shape[:1]
     for tensor in tensors:
         shape = wanted.get(split_name(tensor.name)[1], tensor.shape)
@@ -132,6 +134,8 @@ def check(trunk: Model, donor: Model, tensors: Sequence[Tensor]) -> list[Finding
         *_keys(trunk, donor),
         *vocabulary.compare(vocabulary.vocabulary_of(trunk), vocabulary.vocabulary_of(donor)),
         *_shapes(trunk, tensors),
+        *shared_layout.faults(trunk, tensors),
+        *draft_vocabulary.faults(trunk, tensors, merging=True),
         *_rotation(trunk, donor, tensors),
         *_architecture(trunk, donor),
     ]

@@ -42,8 +42,15 @@ def donor_name(donor: Model) -> str:
     return f"{shard[1]}.gguf" if shard and len(donor.shards) > 1 else name
 
 
-def _origin(donor: Model, table: str) -> str:
-    return "output" if table == SHARED_HEAD and "output.weight" in donor.tensors else "token_embd"
+def table_origin(model: Model, table: str) -> str:
+    return "output" if table == SHARED_HEAD and "output.weight" in model.tensors else "token_embd"
+
+
+def table_tensors(model: Model, table: str) -> list[Tensor]:
+    """The model's own matrix that a head's `table` stands in for, and then its scales."""
+    parts = ("weight",) if table == EMBED_TOKENS else ("weight", "scale", "input_scale")
+    names = (f"{table_origin(model, table)}.{part}" for part in parts)
+    return [model.tensors[name] for name in names if name in model.tensors]
 
 
 def _lacking(donor: Model, table: str) -> list[int]:
@@ -52,7 +59,7 @@ def _lacking(donor: Model, table: str) -> list[int]:
 
 def table_obstacle(donor: Model, table: str) -> str | None:
     """Why the head cannot be given `table` from the donor's own, if it lacks one and cannot."""
-    origin = _origin(donor, table)
+    origin = table_origin(donor, table)
     architecture = ARCHITECTURES.get(donor.architecture or "")
     if not _lacking(donor, table):
         return None
@@ -90,8 +97,7 @@ def with_tables(donor: Model, tables: list[str]) -> list[Tensor]:
             raise InputError(f"cannot add {table}: {obstacle}", hint)
     for block in donor.head.blocks:
         for table in tables:
-            parts = ("weight",) if table == EMBED_TOKENS else ("weight", "scale", "input_scale")
-            for part in parts if block in _lacking(donor, table) else ():
-                if tensor := donor.tensors.get(f"{_origin(donor, table)}.{part}"):
-                    tensors.append(replace(tensor, name=f"blk.{block}.{table}.{part}"))
+            for tensor in table_tensors(donor, table) if block in _lacking(donor, table) else ():
+                part = tensor.name.rpartition(".")[2]
+                tensors.append(replace(tensor, name=f"blk.{block}.{table}.{part}"))
     return tensors

@@ -8,7 +8,7 @@ from gguf_graft.findings import Finding
 from gguf_graft.format.heads import MARKER
 from gguf_graft.format.types import BF16, F16, F32, OLD_PQ2_0, PQ2_0, TERNARY
 from gguf_graft.storage import Model, Tensor
-from gguf_graft.surgery import layers, rotation
+from gguf_graft.surgery import draft_vocabulary, layers, rotation, shared_layout
 from gguf_graft.surgery.head import head_tensors
 
 _SAMPLE = 4096
@@ -28,6 +28,15 @@ def structure_findings(model: Model) -> Iterator[Finding]:
         found = f"the head's tensors are in block {blocks}" if blocks else f"no block has {MARKER}"
         message = f"keys and tensors disagree: {claim}, but {found}"
         yield Finding("warning", "head-keys-disagree", key, message)
+
+
+def layout_findings(model: Model) -> list[Finding]:
+    """What the fork's loader would refuse in the head that a model has."""
+    head = head_tensors(model)
+    return [
+        *shared_layout.faults(model, head),
+        *draft_vocabulary.faults(model, head, merging=False),
+    ]
 
 
 def type_findings(model: Model) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -10,9 +11,11 @@ from gguf_graft.findings import Finding
 from gguf_graft.format.fields import Scalar
 from gguf_graft.format.heads import HeadState
 from gguf_graft.storage import Location, Model, Tensor, open_model
-from gguf_graft.surgery import health, provenance, rotation
+from gguf_graft.surgery import draft_vocabulary, health, provenance, rotation, stock
 from gguf_graft.surgery.head import EMBED_TOKENS, SHARED_HEAD, head_tensors
 from gguf_graft.surgery.keys import KeySummary
+
+_TRAINING_DEPTH = 8
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,7 @@ class HeadSummary:
     size: int
     embed_tokens: bool
     shared_head: bool
+    draft_vocabulary: int | None = None  # the tokens that it can draft, if not all
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,8 @@ class InspectReport:
     metadata: Mapping[str, KeySummary]
     tensors: Sequence[TensorSummary] | None
     findings: Sequence[Finding]
+    needs_fork: Sequence[str] = ()  # what stock llama.cpp cannot run in it; empty if nothing
+    training: Mapping[str, object] | None = None  # as `graft train` recorded it
 
 
 def _types(model: Model) -> list[TypeSummary]:
@@ -94,7 +100,28 @@ def _head(model: Model) -> HeadSummary:
         any(table in t.name for t in tensors) for table in (EMBED_TOKENS, SHARED_HEAD)
     )
     size = sum(tensor.size for tensor in tensors)
-    return HeadSummary(model.head.state, model.head.blocks, len(tensors), size, embeds, shared)
+    listed = draft_vocabulary.listing(tensors)
+    drafted = listed.elements if listed else None
+    head = model.head
+    return HeadSummary(head.state, head.blocks, len(tensors), size, embeds, shared, drafted)
+
+
+def _is_shallow(value: object, depth: int = _TRAINING_DEPTH) -> bool:
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return all(depth and _is_shallow(item, depth - 1) for item in inner)
+
+
+def _training(model: Model) -> tuple[Mapping[str, object] | None, list[Finding]]:
+    if provenance.TRAINING not in model.metadata:
+        return None, []
+    try:
+        record = json.loads(model.metadata.string(provenance.TRAINING) or "")
+    except (ValueError, RecursionError):
+        record = None
+    if isinstance(record, dict) and _is_shallow(record):
+        return record, []
+    message = f"{provenance.TRAINING} is damaged: it is no JSON object of plain facts"
+    return None, [Finding("warning", "damaged-training", provenance.TRAINING, message)]
 
 
 def _rotation(model: Model) -> RotationSummary | None:
@@ -112,6 +139,8 @@ def inspect(model: Location, *, tensors: bool = False) -> InspectReport:
     kind: Literal["model", "head", "sidecar"] = "model"
     if found.head.blocks and not found.head.has_trunk:
         kind = "sidecar" if "token_embd.weight" in found.tensors else "head"
+    needs = stock.fork_needs(found.metadata, found.tensors.values())
+    training, damage = _training(found)
     return InspectReport(
         files=[source.label for source in found.sources],
         size=found.size,
@@ -131,9 +160,18 @@ def inspect(model: Location, *, tensors: bool = False) -> InspectReport:
             key: field.value
             for key, field in found.metadata.items()
             if key.startswith(provenance.PREFIX)
-            and key not in (provenance.TOKEN_CHECKSUMS, provenance.TRUNK_LAYOUT)
+            and key
+            not in (provenance.TOKEN_CHECKSUMS, provenance.TRUNK_LAYOUT, provenance.TRAINING)
         },
         metadata={key: KeySummary.of(field) for key, field in found.metadata.items()},
         tensors=[TensorSummary.of(t) for t in found.tensors.values()] if tensors else None,
-        findings=[*health.type_findings(found), *health.head_findings(found)],
+        findings=[
+            *health.type_findings(found),
+            *health.head_findings(found),
+            *health.layout_findings(found),
+            *damage,
+            *stock.findings(needs, found.label),
+        ],
+        needs_fork=[need.code for need in needs],
+        training=training,
     )

@@ -9,6 +9,7 @@ from gguf_graft.format.fields import Field, Metadata, Scalar, ValueType
 from gguf_graft.format.heads import ARCHITECTURE_KEY
 from gguf_graft.storage import Model
 from gguf_graft.surgery import provenance, rotation
+from gguf_graft.surgery.architectures import has_shared_layout
 
 BLOCK_COUNT = "block_count"
 HEAD_COUNT = "nextn_predict_layers"
@@ -33,6 +34,11 @@ PER_LAYER = (
 )
 
 
+def sizes_head(suffix: str, architecture: str | None) -> bool:
+    """False for a key that sizes the trunk's feed-forward, where the head has one of its own."""
+    return not (has_shared_layout(architecture) and suffix.startswith(("expert_", "feed_forward")))
+
+
 def _show(values: Sequence[Scalar]) -> str:
     return " or ".join(map(str, dict.fromkeys(values)))
 
@@ -40,7 +46,9 @@ def _show(values: Sequence[Scalar]) -> str:
 def _head_values(donor: Model, suffix: str) -> list[Scalar] | None:
     """The donor's value for each block of its head, if it states one."""
     field, blocks = donor.metadata.get(donor.key(suffix)), donor.head.blocks
-    if suffix == _RECURRENT:
+    if suffix == _RECURRENT or (
+        suffix == _WINDOW_PATTERN and has_shared_layout(donor.architecture)
+    ):
         return [False] * len(blocks)
     if field is None or (field.count is None and suffix == _WINDOW_PATTERN):
         return None
@@ -67,7 +75,7 @@ def _grow(field: Field, suffix: str, depth: int, donor: Model) -> Field | Findin
         before = theirs.items[: donor.head.trunk_blocks]
         if theirs.count is None or not {*filter(None, ours)} <= set(before):
             message = f"{field.key} is {_show(ours)} in the trunk and {_show(wanted)} in the head"
-            if suffix in _WIDTHS:
+            if suffix in _WIDTHS and sizes_head(suffix, donor.architecture):
                 return Finding("error", "width", field.key, message)
             if field.count is None:
                 return Finding("warning", "setting", field.key, message)

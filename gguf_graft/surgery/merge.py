@@ -16,7 +16,15 @@ from gguf_graft.storage.layout import Layout, Margins
 from gguf_graft.storage.model import SPLIT_PREFIX, read_shard
 from gguf_graft.storage.plan import HashSlot, Plan, PlannedSource
 from gguf_graft.storage.writer import Progress, Target, check_space
-from gguf_graft.surgery import compatibility, health, layers, provenance, rotation
+from gguf_graft.surgery import (
+    compatibility,
+    draft_vocabulary,
+    health,
+    layers,
+    provenance,
+    rotation,
+    stock,
+)
 from gguf_graft.surgery.donors import open_donor
 from gguf_graft.surgery.head import EMBED_TOKENS, donor_name, loadable, require_head, with_tables
 from gguf_graft.surgery.provenance import TrunkLayout
@@ -113,6 +121,9 @@ class _Graft:
         names = [
             new.name for old, new in zip(tensors, self.head, strict=True) if old.name in rotated
         ]
+        table = draft_vocabulary.missing_table(trunk, self.head)
+        if table and table.is_rotated:
+            names.append(table.name)
         own_keys = keys.without(prefix=provenance.PREFIX).without(prefix=SPLIT_PREFIX)
         self.keys = rotation.extended(own_keys, names)
         self.margins = [Margins.of(shard) for shard in trunk.shards]
@@ -123,15 +134,22 @@ class _Graft:
             self.data.add_run(shard.tensors, shard.data_start)
         for tensor in self.head:
             self.data.add(tensor)
+        self.head_sizes = [tensor.size for tensor in self.head]
+        if table:
+            self.data.add_rows(table.name, table.rows)
+            for scale in table.scales:
+                self.data.add(scale)
+            self.head_sizes += [table.rows.size, *(t.size for t in table.scales)]
 
     def _published_keys(self, tool: str) -> Metadata:
         rows: list[tuple[str, ValueType, Value]] = [
             (provenance.DONOR_NAME, ValueType.STRING, donor_name(self.donor)),
             (provenance.HEAD_BLOCKS, ValueType.UINT32, self.blocks),
-            (provenance.HEAD_TENSOR_COUNT, ValueType.UINT32, len(self.head)),
+            (provenance.HEAD_TENSOR_COUNT, ValueType.UINT32, len(self.head_sizes)),
             (provenance.TOOL, ValueType.STRING, tool),
         ]
-        return self.keys.updated(*(Field.of(*row, self.trunk.order) for row in rows))
+        fields = (Field.of(*row, self.trunk.order) for row in rows)
+        return self.keys.updated(*fields, *provenance.training_fields(self.donor))
 
     def reference_plan(self) -> Plan:
         keys = self._published_keys(provenance.PUBLISHED_MERGE)
@@ -167,8 +185,8 @@ class _Graft:
             download_size=plan.remote_size,
             trunk_tensor_count=len(self.trunk.tensors),
             trunk_size=sum(tensor.size for tensor in self.trunk.tensors.values()),
-            head_tensor_count=len(self.head),
-            head_size=sum(tensor.size for tensor in self.head),
+            head_tensor_count=len(self.head_sizes),
+            head_size=sum(self.head_sizes),
             head_blocks=self.blocks,
             embed_tokens=any(EMBED_TOKENS in tensor.name for tensor in self.head),
             changed_keys=[
@@ -239,6 +257,8 @@ def merge(
         )
 
     graft = _Graft(bare, donor, tensors, keys)
+    needs = stock.fork_needs(graft.keys, [*bare.tensors.values(), *graft.head])
+    findings += stock.findings(needs, str(target.path) if target else model.label)
     # A graft's recorded hash is carried over: hashing afresh would vouch for any damage since.
     known = model.metadata.strings(provenance.TRUNK_SHA256) if bare is not model else []
     plan = graft.reference_plan() if reference_layout else graft.plan(known)

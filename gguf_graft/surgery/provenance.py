@@ -52,6 +52,11 @@ def check_version(model: Model) -> None:
         )
 
 
+def training_fields(model: Model) -> list[Field]:
+    """How the head was trained, which goes wherever the head does."""
+    return [model.metadata[TRAINING]] if TRAINING in model.metadata else []
+
+
 def stale_hash(model: Model) -> list[Finding]:
     """The warning that a changed copy of a grafted model needs."""
     if TRUNK_SHA256 not in model.metadata:

@@ -1,14 +1,16 @@
 """Take from a grafted model the head file which, merged into the trunk, gives that model again."""
 
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 
 from gguf_graft.errors import InputError
 from gguf_graft.format.types import FILE_TYPE_KEY
 from gguf_graft.storage import Model, open_model
+from gguf_graft.storage.layout import Layout
 from gguf_graft.storage.plan import Plan, Span
-from gguf_graft.storage.writer import Progress, sha256_of
-from gguf_graft.surgery import provenance
+from gguf_graft.storage.writer import Progress, Target, sha256_of
+from gguf_graft.surgery import draft_vocabulary, provenance, rotation
 from gguf_graft.surgery.edit import edit
 from gguf_graft.surgery.extract import extract
 from gguf_graft.surgery.merge import plan_again
@@ -27,6 +29,17 @@ class Parts:
     model_sha256: str
 
 
+def _leave_out(path: Path, names: Container[str]) -> Path:
+    head, smaller = open_model(path), path.with_stem(f"{path.stem}-smaller")
+    kept = {name: tensor for name, tensor in head.tensors.items() if name not in names}
+    layout = Layout(head.version, head.order, head.alignment)
+    for tensor in kept.values():
+        layout.add(tensor)
+    plan = layout.plan(rotation.restricted(head.metadata, kept))
+    Target.of(smaller, head.sources, force=False).write(plan)
+    return smaller.replace(path)
+
+
 def take_apart(model: Model, scratch: Path, progress: Progress | None = None) -> Parts:
     """Write the head under `scratch`, and prove by hash that a merge brings `model` back."""
     donor = model.metadata.string(provenance.DONOR_NAME)
@@ -36,6 +49,8 @@ def take_apart(model: Model, scratch: Path, progress: Progress | None = None) ->
     if more or len(model.shards) > 1:
         raise InputError(f"{model.label} or its trunk is split into shards", _HINT)
     raw = extract(model.label, scratch / "extracted.gguf", embed_tokens=False).output
+    if spare := draft_vocabulary.spare_tensors(model):
+        raw = _leave_out(raw, spare)
     stale = [key for key in _OF_THE_TRUNK if key in open_model(raw).metadata]
     head = edit(raw, scratch / "head.gguf", values={provenance.DONOR_NAME: donor}, delete=stale)
     raw.unlink()

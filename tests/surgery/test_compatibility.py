@@ -71,7 +71,7 @@ def test_a_published_head_is_checked_as_far_as_it_can_be(tmp_path, save):
             {"keys": {".rope.freq_base": ("f", 1e6)}},
             "setting",
         ),
-        ({"arch": "llama"}, {}, "no-mtp-graph"),
+        ({"arch": "phi3"}, {}, "no-mtp-graph"),
         ({"arch": "deepseek4"}, {}, "shadowed-tensors"),
         ({}, {"head": 2}, "several-blocks"),
         ({}, {"blocks": 3}, "depth"),
@@ -114,11 +114,11 @@ def test_all_negative_norms_name_their_cause(save, out, order, last, found):
 
 
 def test_ternary_types_without_rotation_keys_warn(out):
-    assert not graft.inspect(builders.TRUNK).findings
+    assert codes(graft.inspect(builders.TRUNK)) == ["needs-fork"]
     keys = [key for key in values(builders.TRUNK) if key.startswith("prism.")]
     graft.edit(builders.TRUNK, out, delete=keys)
     for report in (graft.inspect(out), graft.merge(out, builders.DONOR, dry_run=True)):
-        assert codes(report) == ["ternary-without-rotation"]
+        assert codes(report) == ["ternary-without-rotation", "needs-fork"]
 
 
 def test_a_dry_run_shows_the_plan_and_writes_nothing(tmp_path, out, command):

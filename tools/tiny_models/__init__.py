@@ -1,11 +1,11 @@
 """Write tiny random models that carry their own MTP head, for tests on the real server.
 
-    python -m tools.tiny_models FAMILY OUT.gguf
+    python -m tools.tiny_models FAMILY OUT.gguf [--headless]
 
 Their text means nothing, but every draft depends on every tensor of the head.
 """
 
-from tools.tiny_models.families import FAMILIES
+from tools.tiny_models.families import FAMILIES, SHARED, shared
 from tools.tiny_models.spec import (
     EMBD,
     EXPERTS,
@@ -13,8 +13,10 @@ from tools.tiny_models.spec import (
     VOCAB,
     Spec,
     expert_tensors,
+    headless,
     own_keys,
     rotated,
+    with_draft_vocabulary,
 )
 
 __all__ = [
@@ -22,9 +24,13 @@ __all__ = [
     "EXPERTS",
     "FAMILIES",
     "FFN",
+    "SHARED",
     "VOCAB",
     "Spec",
     "expert_tensors",
+    "headless",
     "own_keys",
     "rotated",
+    "shared",
+    "with_draft_vocabulary",
 ]

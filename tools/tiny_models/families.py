@@ -1,6 +1,7 @@
-"""One tiny model for each architecture that has an MTP graph in the pinned llama.cpp."""
+"""One tiny model for each architecture that has an MTP graph in graft's build of llama.cpp."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 from tools.sapling.shapes import Shape
@@ -321,6 +322,35 @@ def deepseek4() -> Spec:
     return assemble("deepseek4", keys, trunk, [block], outside)
 
 
+def shared(architecture: str, tied: bool | None = None) -> Spec:
+    """Two blocks, and a head in the shared layout whose feed-forward is wider than theirs.
+
+    Unless `tied` says otherwise, qwen3 and gemma3 use their embedding table as output matrix.
+    """
+    block = {**attention(), **norms("attn", "ffn")}
+    head = {**block, **QK_NORMS, "ffn_gate": (2 * FFN, EMBD), "ffn_up": (2 * FFN, EMBD)}
+    head["ffn_down"] = (EMBD, 2 * FFN)
+    biases = {f"attn_{part}.bias": block[f"attn_{part}"][:1] for part in "qkv"}
+    block |= {
+        "llama": DENSE,
+        "qwen2": {**DENSE, **biases},
+        "qwen3": {**DENSE, **QK_NORMS},
+        "qwen3moe": {**ROUTED, **QK_NORMS},
+        "gemma3": {**DENSE, **QK_NORMS, **norms("post_attention", "post_ffw")},
+    }[architecture]
+    keys: dict[str, object] = {"block_count": 3, "nextn_predict_layers": 1, "rope.freq_base": 1e5}
+    if architecture == "qwen3moe":
+        keys |= {"expert_count": EXPERTS, "expert_used_count": 2, "expert_feed_forward_length": FFN}
+    if architecture == "gemma3":  # by this period alone, the head would get a window too
+        keys |= {"attention.sliding_window": 8, "attention.sliding_window_pattern": 2}
+    spec = assemble(architecture, {}, [block] * 2, [head])
+    tensors = dict(spec.tensors)
+    if architecture in ("qwen3", "gemma3") if tied is None else tied:
+        del tensors["output.weight"]
+    return replace(spec, keys=own_keys(keys), tensors=tensors)
+
+
+SHARED = ("llama", "qwen2", "qwen3", "qwen3moe", "gemma3")
 _SINGLE = (cohere2moe, deepseek4, glm4moe, hy_v3, mellum, nemotron_h_moe, qwen4exp)
 
 FAMILIES: dict[str, Callable[[], Spec]] = {
@@ -328,5 +358,6 @@ FAMILIES: dict[str, Callable[[], Spec]] = {
     **{name: partial(windowed, name) for name in ("mimo2", "step35")},
     **{name: partial(latent, name) for name in ("deepseek2", "deepseek32", "glm-dsa", "xing4_0")},
     **{name: partial(hybrid_latent, name) for name in ("bailingmoe3", "glm5-next")},
+    **{name: partial(shared, name) for name in SHARED},
     **{make.__name__: make for make in _SINGLE},
 }

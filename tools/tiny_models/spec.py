@@ -1,14 +1,17 @@
 """A tiny model's keys and shapes, and the random numbers that fill them."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import cast
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from gguf_graft.format.heads import split_name
+from gguf_graft.surgery.layers import PER_LAYER
 from tools.sapling.export import add_tokenizer
 
 EMBD, FFN, VOCAB, BLOCKS, EXPERTS = 128, 128, 512, 4, 4
@@ -77,6 +80,34 @@ def expert_tensors(block: str) -> dict[str, Dims]:
         tensors[f"{block}.ffn_{part}_exps.weight"] = (EXPERTS, *dims)
         tensors[f"{block}.ffn_{part}_shexp.weight"] = dims
     return tensors
+
+
+def _depth(spec: Spec) -> int:
+    blocks, head = (spec.keys[f"{{arch}}.{k}"] for k in ("block_count", "nextn_predict_layers"))
+    return cast(int, blocks) - cast(int, head)
+
+
+def headless(spec: Spec) -> Spec:
+    """The trunk alone."""
+    depth = _depth(spec)
+    keys = {**spec.keys, "{arch}.block_count": depth}
+    del keys["{arch}.nextn_predict_layers"]
+    for key in (f"{{arch}}.{suffix}" for suffix in PER_LAYER):
+        if isinstance(values := keys.get(key), list):
+            keys[key] = values[:depth]
+    kept = {name: dims for name, dims in spec.tensors.items() if (split_name(name)[0] or 0) < depth}
+    return replace(spec, keys=keys, tensors=kept)
+
+
+def with_draft_vocabulary(spec: Spec, tokens: Sequence[int], table: bool = True) -> Spec:
+    """With a head that drafts only `tokens`. Without its `table` it is a donor, and cannot load."""
+    block = f"blk.{_depth(spec)}.nextn"
+    values = {f"{block}.d2t": cast(Floats, np.array(tokens, np.int32))}
+    if table:
+        matrix = "output.weight" if "output.weight" in spec.tensors else "token_embd.weight"
+        values[f"{block}.shared_head_head.weight"] = spec.value(matrix)[list(tokens)]
+    shapes = {name: value.shape for name, value in values.items()}
+    return replace(spec, tensors={**spec.tensors, **shapes}, values={**spec.values, **values})
 
 
 def rotated(spec: Spec) -> Spec:
