@@ -29,6 +29,7 @@ class Site:
         self.token = None  # the one that the hub demands
         self.stated = {}  # the sha256 that the hub claims, by file name
         self.sent = 0
+        self.ranges = []  # (file name, start, end) of every range that was served
         self.hub_requests, self.file_requests = [], []  # (path, headers)
         self.stalled, self.closing = threading.Event(), threading.Event()
         self.hub = self.files = ""
@@ -105,6 +106,7 @@ class _Files(_Handler):
         first, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
         first += fault == "wrong-range"
         body = data[first : last + 1]
+        self.site.ranges.append((unquote(urlsplit(self.path).path[1:]), first, first + len(body)))
         headers = {"Content-Range": f"bytes {first}-{first + len(body) - 1}/{len(data)}"}
         if self.site.etags:
             headers["ETag"] = f'"{hashlib.sha1(data[:_HASHED]).hexdigest()}"'

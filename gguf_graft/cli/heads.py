@@ -10,6 +10,8 @@ from gguf_graft.cli import output
 if TYPE_CHECKING:
     from gguf_graft.surgery.merge import MergeReport
 
+_DONOR_HELP = "A donor is a GGUF with a head, or Qwen3.5-family safetensors (folder or repository)."
+
 ReferenceLayout = Annotated[
     bool,
     typer.Option("--reference-layout", help="Write exactly the published recipe's layout."),
@@ -22,12 +24,17 @@ def _blocks(blocks: Sequence[int]) -> str:
 
 def extract(
     donor: Annotated[
-        str, typer.Argument(metavar="DONOR", help=f"A model with a head. {output.INPUT_HELP}")
+        str, typer.Argument(metavar="DONOR", help=f"{_DONOR_HELP} {output.INPUT_HELP}")
     ],
     head: Annotated[str, typer.Argument(metavar="HEAD", help="The file to write.")],
-    lean: Annotated[
-        bool, typer.Option("--no-embed-tokens", help="Leave out the copy of the embedding table.")
-    ] = False,
+    embed_tokens: Annotated[
+        bool | None,
+        typer.Option(
+            "--embed-tokens/--no-embed-tokens",
+            help="Add a copy of the embedding table. Default: from a GGUF, not from safetensors.",
+            show_default=False,
+        ),
+    ] = None,
     shared_head: Annotated[
         bool, typer.Option("--shared-head", help="Add a copy of the output matrix.")
     ] = False,
@@ -53,7 +60,7 @@ def extract(
         report = extract(
             donor,
             head,
-            embed_tokens=not lean,
+            embed_tokens=embed_tokens,
             shared_head=shared_head,
             sidecar=sidecar,
             quant=quant,
@@ -77,7 +84,8 @@ def merge(
         str, typer.Argument(metavar="TRUNK", help=f"The model to graft onto. {output.INPUT_HELP}")
     ],
     head: Annotated[
-        str, typer.Argument(metavar="HEAD", help="A head file, a sidecar or a whole donor.")
+        str,
+        typer.Argument(metavar="HEAD", help=f"A head file, a sidecar or a donor. {_DONOR_HELP}"),
     ],
     out: Annotated[str | None, typer.Argument(metavar="OUT", help="The file to write.")] = None,
     embed_tokens: Annotated[

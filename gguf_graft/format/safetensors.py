@@ -34,19 +34,28 @@ class Entry:
         return math.prod(self.shape)
 
 
-def read_entries(read: Callable[[int, int], bytes], size: int, label: str) -> list[Entry]:
-    """The tensors in file order. Every byte of the file must belong to exactly one."""
-    lead = read(0, min(size, 64))
-    length = int.from_bytes(lead[:8], "little")
+def refuse_pointer(lead: bytes, label: str) -> None:
     if lead.startswith(b"version https://git-lfs"):
         raise InputError(f"{label} is a Git LFS pointer", "Fetch the file with `git lfs pull`.")
+
+
+def read_entries(read: Callable[[int, int], bytes], size: int, label: str) -> list[Entry]:
+    """The tensors in file order. Every byte of the file must belong to exactly one."""
+    return read_table(read, size, label)[0]
+
+
+def read_table(read: Callable[[int, int], bytes], size: int, label: str) -> tuple[list[Entry], str]:
+    """The tensors, and the framework that the file says wrote it."""
+    lead = read(0, min(size, 64))
+    length = int.from_bytes(lead[:8], "little")
+    refuse_pointer(lead, label)
     if lead[8:9] != b"{" or length > _LARGEST_HEADER:
         raise InputError(f"{label} is not a safetensors file", DAMAGED)
     if 8 + length > size:
         raise InputError(f"{label} is cut short inside its header", INCOMPLETE)
     try:
         table = json.loads(read(8, length), object_pairs_hook=_without_repeats)
-        table.pop("__metadata__", None)
+        notes = table.pop("__metadata__", None)
         entries = [_entry(name, row, 8 + length) for name, row in table.items()]
     except (ValueError, RecursionError) as error:
         raise InputError(f"{label} has a damaged header: {error}", DAMAGED) from None
@@ -62,7 +71,7 @@ def read_entries(read: Callable[[int, int], bytes], size: int, label: str) -> li
         raise InputError(f"{label} is cut short by {position - size:,} byte(s)", INCOMPLETE)
     if position < size:
         raise InputError(f"{label} has {size - position:,} byte(s) after its last tensor", DAMAGED)
-    return entries
+    return entries, str(notes.get("format", "")) if isinstance(notes, dict) else ""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from gguf_graft.errors import InputError
+from gguf_graft.findings import Finding
 from gguf_graft.format.fields import ByteOrder, Metadata
 from gguf_graft.format.header import (
     DAMAGED,
@@ -78,6 +79,11 @@ class Model:
         if len(shards) > 1:
             self.metadata = self.metadata.without(prefix=SPLIT_PREFIX)
         self.architecture = self.metadata.string(ARCHITECTURE_KEY)
+        # For a model that is read from another format: what its user should know of the reading,
+        # and why a tensor that it has there is not among `tensors`.
+        self.converted = False
+        self.findings: Sequence[Finding] = ()
+        self.unreadable: Mapping[str, str] = {}
         self.tensors: dict[str, Tensor] = {}
         for shard in shards:
             for tensor in shard.tensors:

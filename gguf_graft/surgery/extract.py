@@ -12,11 +12,12 @@ from gguf_graft.format.fields import Field, Metadata, Value, ValueType
 from gguf_graft.format.header import alignment_of
 from gguf_graft.format.heads import ARCHITECTURE_KEY, split_name
 from gguf_graft.format.types import FILE_TYPE_KEY, FILE_TYPES
-from gguf_graft.storage import Location, Model, Tensor, open_model
+from gguf_graft.storage import Location, Model, Tensor
 from gguf_graft.storage.layout import Conversion, Layout, Margins, rewrite
 from gguf_graft.storage.model import SPLIT_PREFIX
 from gguf_graft.storage.writer import Progress, Target
 from gguf_graft.surgery import health, layers, provenance, rotation, vocabulary
+from gguf_graft.surgery.donors import open_donor
 from gguf_graft.surgery.head import (
     EMBED_TOKENS,
     SHARED_HEAD,
@@ -116,6 +117,11 @@ def _sidecar_keys(donor: Model) -> Metadata:
 
 
 def _sidecar_tensors(donor: Model) -> list[Tensor]:
+    if donor.converted:
+        raise InputError(
+            f"a sidecar needs all of a GGUF's keys and its tokenizer, and {donor.label} is not one",
+            "Leave out --sidecar and merge the head, or make a GGUF first with `graft convert`.",
+        )
     if "token_embd.weight" not in donor.tensors:
         message = f"a sidecar needs token_embd.weight, which {donor.label} does not have"
         raise InputError(message, "Extract it from the whole model.")
@@ -124,6 +130,18 @@ def _sidecar_tensors(donor: Model) -> list[Tensor]:
         for name, tensor in donor.tensors.items()
         if name.startswith(_SIDECAR_PREFIXES) or split_name(name)[0] in donor.head.blocks
     ]
+
+
+def _require_readable(donor: Model, embed_tokens: bool, shared_head: bool) -> None:
+    tied = "output.weight" not in {*donor.tensors, *donor.unreadable}
+    wanted = {
+        "--embed-tokens": embed_tokens and "token_embd.weight",
+        "--shared-head": shared_head and ("token_embd.weight" if tied else "output.weight"),
+    }
+    for option, table in wanted.items():
+        if table and table in donor.unreadable:
+            hint = f"Leave out {option}: the head then shares the trunk's."
+            raise InputError(f"cannot copy {table}: {donor.unreadable[table]}", hint)
 
 
 def _refuse_together(first: str, others: Mapping[str, object]) -> None:
@@ -136,7 +154,7 @@ def extract(
     donor: Location,
     output: Location,
     *,
-    embed_tokens: bool = True,
+    embed_tokens: bool | None = None,
     shared_head: bool = False,
     sidecar: bool = False,
     quant: str | None = None,
@@ -146,23 +164,27 @@ def extract(
 ) -> ExtractReport:
     """Write the head of `donor` to `output`, reading no more of the donor than that takes.
 
-    The head gets a copy of the donor's embedding table where it can use one, unless
-    `embed_tokens` is false, and with `shared_head` one of the output matrix. A `sidecar` is a
-    model that llama.cpp loads by itself as a drafter. `quant` is Q8_0 or Q4_0.
+    `donor` is a GGUF, or a safetensors checkpoint of the Qwen3.5 family. With `embed_tokens` the
+    head gets a copy of the donor's embedding table where it can use one: by default from a GGUF,
+    but not from a checkpoint, whose table is unquantised and several times the head's size.
+    `shared_head` adds a copy of the output matrix. A `sidecar` is a model that llama.cpp loads by
+    itself as a drafter. `quant` is Q8_0 or Q4_0.
     """
     if reference_layout:
         _refuse_together("--reference-layout", {"--sidecar": sidecar, "--quant": quant})
     if sidecar:
-        tables = {"--no-embed-tokens": not embed_tokens, "--shared-head": shared_head}
+        tables = {"--no-embed-tokens": embed_tokens is False, "--shared-head": shared_head}
         _refuse_together("--sidecar", tables)
-    model = open_model(donor)
+    model = open_donor(donor)
     target = Target.of(output, model.sources, force)
     require_head(model, "Use a GGUF that kept its head; `graft inspect` shows whether one did.")
-    findings = health.head_findings(model)
+    findings = [*model.findings, *health.head_findings(model)]
 
     if sidecar:
         tensors, metadata = _sidecar_tensors(model), _sidecar_keys(model)
     else:
+        embed_tokens = not model.converted if embed_tokens is None else embed_tokens
+        _require_readable(model, embed_tokens, shared_head)
         if embed_tokens and (obstacle := table_obstacle(model, EMBED_TOKENS)):
             embed_tokens, message = False, f"the head gets no embedding table: {obstacle}"
             findings.append(Finding("warning", "no-embedding-table", EMBED_TOKENS, message))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,16 +9,14 @@ from typing import Any
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
-from gguf_graft.format.header import DAMAGED, INCOMPLETE
 from gguf_graft.format.safetensors import Entry, read_entries
 from gguf_graft.format.scales import Floats
+from gguf_graft.storage.checkpoint import CONFIG, read_json
 from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.plan import Span
 from gguf_graft.storage.source import Source
 from gguf_graft.surgery.inventory import Inventory, Item
 from gguf_graft.surgery.schemes import SIDE_TENSORS, Config, Unsound, packing
-
-INDEX = "model.safetensors.index.json"
 
 _PARTS = {
     "buffers": r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|\.running_(mean|var)$"
@@ -36,7 +33,7 @@ _SAME_FAULT_LIMIT = 10
 
 
 def pack_inventory(folder: Folder, sources: list[Source], index: dict[str, Any]) -> Inventory:
-    config = read_json(folder, "config.json")
+    config = read_json(folder, CONFIG)
     if isinstance(config.get("text_config"), dict):
         config = config["text_config"] | config
     with ThreadPoolExecutor(8) as pool:
@@ -83,31 +80,6 @@ def pack_inventory(folder: Folder, sources: list[Source], index: dict[str, Any])
         faults[_SAME_FAULT_LIMIT:] = [Finding("error", "unsound-module", folder.label, message)]
     faults += [*_against_index(items, index), *_against_config(items, config)]
     return Inventory("safetensors", sources, items, faults)
-
-
-def shards_of(folder: Folder, index: dict[str, Any]) -> list[Source]:
-    places = index.get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
-        raise InputError(f"{INDEX} has no usable weight_map", DAMAGED)
-    names = sorted(set(places.values()))
-    with ThreadPoolExecutor(8) as pool:
-        found = dict(zip(names, pool.map(folder.find, names), strict=True))
-    if missing := [name for name in names if not found[name]]:
-        message = f"{len(missing)} of {len(names)} shards are missing, first {missing[0]}"
-        raise InputError(message, INCOMPLETE)
-    return [source for source in found.values() if source]
-
-
-def read_json(folder: Folder, name: str) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    data = folder.read(name)
-    try:
-        document = {} if data is None else json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not JSON: {error}", DAMAGED) from None
-    if not isinstance(document, dict):
-        raise InputError(f"{name} is not a JSON object", DAMAGED)
-    return document
 
 
 def _depth(config: Config) -> int:
