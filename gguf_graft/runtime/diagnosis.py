@@ -7,6 +7,7 @@ from gguf_graft.errors import ServerError
 from gguf_graft.runtime.programs import telling_line
 
 _OUR_BUILD = "`graft build-fork` makes a build that can; leave out --stock and --server to use it."
+_OR_STRIP = f"{_OUR_BUILD} Or take the head off with `graft strip`."
 _SMALLER = "Try less context, --cache-type q4_0 or a shorter --draft; `graft fit` shows what fits."
 
 # The first pattern that the log matches wins. {0} is the pattern's first group.
@@ -25,6 +26,17 @@ _KNOWN = (
         r"table '(.*?)' is read without the inverse transform",
         "this build cannot run the file: it reads the rotated table {0} as if it were plain",
         _OUR_BUILD,
+    ),
+    (
+        r"'blk\.\d+\.nextn\.shared_head_head\.weight' (?:has wrong shape|is not on a verified)",
+        "this build cannot run the file: it does not take the head's own output matrix, "
+        "as happens with a draft vocabulary",
+        _OR_STRIP,
+    ),
+    (
+        r"wrong number of tensors; expected (\d+), got (\d+)",
+        "this build cannot run the file: it knows only {1} of its {0} tensors",
+        f"If `graft inspect` says that the file needs graft's fork: {_OR_STRIP}",
     ),
     (
         r"missing tensor '(blk\.\d+\.ssm_conv1d\.weight)'"

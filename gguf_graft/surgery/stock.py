@@ -14,6 +14,8 @@ from gguf_graft.surgery import rotation
 from gguf_graft.surgery.architectures import ARCHITECTURES
 from gguf_graft.surgery.head import DRAFT_VOCABULARY, EMBED_TOKENS
 
+NEEDS_FORK = "needs-fork"
+
 _STRIP = "`graft strip` takes the head off"
 
 
@@ -24,6 +26,7 @@ class Need:
     code: str
     what: str
     way_out: str
+    to_load: bool = True  # false if it matters only while the head drafts
 
 
 def _needs(metadata: Metadata, tensors: Sequence[Tensor]) -> Iterator[Need]:
@@ -43,7 +46,8 @@ def _needs(metadata: Metadata, tensors: Sequence[Tensor]) -> Iterator[Need]:
     lean = f"{EMBED_TOKENS}.weight" not in names
     is_misread = rules.layout == "upstream" and not rules.stock_unrotates
     if lean and is_misread and metadata.strings(rotation.TABLES):
-        yield Need("rotated-table", "a head that reads a rotated embedding table", _STRIP)
+        what = "a head that reads a rotated embedding table"
+        yield Need("rotated-table", what, _STRIP, to_load=False)
 
 
 def fork_needs(metadata: Metadata, tensors: Iterable[Tensor]) -> list[Need]:
@@ -54,10 +58,13 @@ def describe(needs: Sequence[Need]) -> str:
     return " and ".join(need.what for need in needs)
 
 
+def ways_out(needs: Sequence[Need]) -> str:
+    return ", and ".join(dict.fromkeys(need.way_out for need in needs))
+
+
 def findings(needs: Sequence[Need], subject: str) -> list[Finding]:
-    ways = ", and ".join(dict.fromkeys(need.way_out for need in needs))
     message = (
         f"stock llama.cpp cannot run a model with {describe(needs)}: it needs graft's fork, which "
-        f"`graft serve` builds. For stock, {ways}"
+        f"`graft serve` builds. For stock, {ways_out(needs)}"
     )
-    return [Finding("note", "needs-fork", subject, message)] if needs else []
+    return [Finding("note", NEEDS_FORK, subject, message)] if needs else []

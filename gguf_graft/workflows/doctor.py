@@ -22,7 +22,8 @@ from gguf_graft.runtime.programs import capture, find_program, telling_line
 from gguf_graft.runtime.server import start_server
 from gguf_graft.runtime.settings import ServeSettings, serve_settings
 from gguf_graft.storage import Location
-from gguf_graft.workflows.serving import fit
+from gguf_graft.surgery.stock import describe, ways_out
+from gguf_graft.workflows.serving import fit, needs_of
 
 Health = Literal["ok", "warning", "error"]
 
@@ -180,6 +181,9 @@ def _builds(chosen: Build | None, has_card: bool) -> Item:
 
 def _model(settings: ServeSettings, chosen: Build | None, observer: Observer) -> Iterator[Item]:
     """Load the file on the build that would serve it, and on every other that is not outdated."""
+    if needs := needs_of(settings):
+        found = f"the model needs graft's fork, since it has {describe(needs)}"
+        yield Item("fork", "ok", found, f"For stock llama.cpp, {ways_out(needs)}.")
     listed = [build for build in list_builds() if build.has_server and build.state != "unfinished"]
     usable = [build for build in listed if build.state != "outdated"] or listed
     builds = [chosen] if chosen else []

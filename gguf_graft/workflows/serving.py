@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from gguf_graft.errors import InputError
+from gguf_graft.errors import InputError, ServerError
 from gguf_graft.measure.drafting import Drafts, sample_drafts
 from gguf_graft.measure.verdict import raise_first
 from gguf_graft.runtime import machine
@@ -17,7 +17,8 @@ from gguf_graft.runtime.observer import SILENT, Observer
 from gguf_graft.runtime.server import Server, address, api_key, start_server
 from gguf_graft.runtime.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 from gguf_graft.runtime.tunings import recall
-from gguf_graft.storage import Model
+from gguf_graft.storage import Model, open_model
+from gguf_graft.surgery.stock import Need, describe, fork_needs, ways_out
 
 # llama-server's defaults for what it keeps of old prompts in host memory.
 _PROMPT_CACHE_MIB = 8192
@@ -51,10 +52,33 @@ def fit(
     return _first_fit(choices or [settings], footprint, build, vram=vram, stock=stock)[1]
 
 
+def needs_of(settings: ServeSettings) -> list[Need]:
+    """What stock llama.cpp could not run, of the model as it is to be served."""
+    model = open_model(settings.model)
+    needs = fork_needs(model.metadata, model.tensors.values())
+    uses_head = settings.serving.draft and not settings.drafter
+    return [need for need in needs if need.to_load or uses_head]
+
+
+def check_build(settings: ServeSettings, build: Build | None) -> None:
+    """Refuse the stock build for a model that needs the fork. Any other is left to try."""
+    if (
+        build
+        and build.manifest
+        and build.manifest.kind == "stock"
+        and (needs := needs_of(settings))
+    ):
+        raise ServerError(
+            f"the stock build cannot run the file {settings.model}: it has {describe(needs)}",
+            f"Leave out --stock and --server, to use graft's fork. For stock, {ways_out(needs)}.",
+        )
+
+
 def plan_serving(
     settings: ServeSettings, build: Build | None, *, sized: bool = True, observer: Observer = SILENT
 ) -> ServePlan:
     """The tuned drafting and the longest context that fit. What cannot fit is refused."""
+    check_build(settings, build)
     choices = _choices(settings, build, observer) if build else []
     option = unmodelled(settings)
     if option and sized:

@@ -3,14 +3,42 @@ import pytest
 from gguf_graft import assets
 from gguf_graft.errors import ServerError
 from gguf_graft.measure.numerics import check_numerics
+from gguf_graft.runtime.builds import Build, Manifest
 from gguf_graft.runtime.diagnosis import diagnose
 from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.workflows.serving import plan_serving
+from tools.tiny_models import FAMILIES, SHARED, rotated, with_draft_vocabulary
 
 
 def test_the_stock_build_cannot_run_a_ternary_file_and_the_hint_says_what_can(stock):
     with pytest.raises(ServerError, match=r"cannot run the file.*type 143") as caught:
         check_numerics(serve_settings(assets.SAPLING_TRUNK), stock)
     assert "graft build-fork" in caught.value.hint
+
+
+@pytest.mark.parametrize("family", [*SHARED, "qwen35"])
+def test_nor_can_it_load_a_shared_head_or_a_draft_vocabulary(stock, tmp_path, family):
+    spec = FAMILIES[family]()
+    spec = spec if family in SHARED else with_draft_vocabulary(spec, [1, 2, 3])
+    with pytest.raises(ServerError, match="cannot run the file") as caught:
+        check_numerics(serve_settings(spec.write(tmp_path / "model.gguf"), ctx=256), stock)
+    assert "graft strip" in caught.value.hint
+
+
+def test_serve_does_not_start_a_stock_build_on_what_needs_the_fork(tmp_path):
+    made = Manifest("llama-cpp-python 0", "0" * 12, [], [], [], [], None, None)
+
+    def plan(spec, draft):
+        settings = serve_settings(spec.write(tmp_path / "model.gguf"), draft=draft)
+        return plan_serving(settings, Build(tmp_path / "llama-server", made), sized=False)
+
+    with pytest.raises(ServerError, match="it has a head for qwen3") as caught:
+        plan(FAMILIES["qwen3"](), draft=0)
+    assert "`graft strip`" in caught.value.hint
+    with pytest.raises(ServerError, match="reads a rotated embedding table"):
+        plan(rotated(FAMILIES["qwen3next"]()), draft=1)
+    assert plan(rotated(FAMILIES["qwen3next"]()), draft=0).settings.has_head
+    assert plan(rotated(FAMILIES["qwen35"]()), draft=1).settings.drafts
 
 
 @pytest.mark.parametrize(
@@ -23,6 +51,13 @@ def test_the_stock_build_cannot_run_a_ternary_file_and_the_hint_says_what_can(st
             1,
             "cannot run the file: it reads the rotated table token_embd.weight",
             "build-fork",
+        ),
+        ("wrong number of tensors; expected 36, got 21", 1, "only 21 of its 36", "graft strip"),
+        (
+            "weight 'blk.4.nextn.shared_head_head.weight' is not on a verified Hadamard-aware",
+            1,
+            "draft vocabulary",
+            "graft strip",
         ),
         ("tensor 'a' has invalid ggml type 156. should be in", 1, "type 156", "--source"),
         ("cudaMalloc failed: out of memory", 1, "do not fit", "less context"),

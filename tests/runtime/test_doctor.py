@@ -54,6 +54,7 @@ def test_it_says_which_build_runs_the_file(command, cached, no_toolkit):
     (bad, cause, advice), (good, _, _) = items(result, "model")
     assert (bad, good, advice) == ("error", "ok", f"Give --server {ours}")
     assert "does not know tensor type 143" in cause
+    assert "needs graft's fork, since it has PTQ1_0 tensors" in items(result, "fork")[0][1]
     assert {items(result, name)[0][0] for name in ("compiler", "git", "build", "fit")} == {"ok"}
 
 

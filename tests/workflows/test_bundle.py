@@ -15,7 +15,7 @@ from huggingface_hub import ModelCard
 
 import gguf_graft as graft
 from gguf_graft import assets
-from gguf_graft.errors import CheckFailed
+from gguf_graft.errors import CheckFailed, ServerError
 from gguf_graft.measure.drafting import Drafts, sample_drafts
 from gguf_graft.measure.results import Figure, load_result, make_result, save_result
 from gguf_graft.measure.subject import Subject, model_files
@@ -34,6 +34,7 @@ from tests import builders
 from tests.builders import DONOR, TRUNK, TRUNKS, codes, listing, sha256
 from tests.companions import projector
 from tests.hub_server import COMMIT
+from tools.tiny_models import FAMILIES, SHARED, headless, with_draft_vocabulary
 
 SAMPLES = Path(__file__).parents[1] / "samples/publishing"
 NAME = "my graft.gguf"
@@ -193,6 +194,27 @@ def test_a_split_model_with_a_drafter_and_a_projector(command, fork, bundle, tmp
     assert audit(out).passed
 
 
+def short_graft(folder: Path, family: str) -> tuple[Path, Path]:
+    """A trunk, and its graft with a head that has a draft vocabulary."""
+    spec = FAMILIES[family]()
+    trunk = headless(spec).write(folder / "trunk.gguf")
+    donor = with_draft_vocabulary(spec, range(0, 512, 2), table=False).write(folder / "donor.gguf")
+    return trunk, graft.merge(trunk, donor, folder / NAME).output
+
+
+def test_the_card_of_a_shared_head_says_which_server_runs_it(command, fork, bundle, tmp_path):
+    _, model = short_graft(tmp_path, "gemma3")
+    checks = command("pack", model, tmp_path / "out", "--cpu", "--json").json["validation"][
+        "checks"
+    ]
+    assert {check["name"]: check["passed"] for check in checks}["identity"]
+    card = (tmp_path / "out/README.md").read_text()
+    assert "a head for gemma3 and a draft vocabulary. Use the server in this folder." in card
+    unpatched = Build(fork.server, replace(fork.manifest, patches=[]))
+    with pytest.raises(ServerError, match="the stock build cannot run"):
+        pack(graft.serve_settings(model), tmp_path / "stock", unpatched, trial=False)
+
+
 def test_a_model_that_does_not_load_leaves_no_bundle(command, fork, bundle, tmp_path):
     run = ["pack", builders.model().write(tmp_path / "m.gguf"), tmp_path / "out", "--cpu"]
     assert command(*run).code == 2
@@ -271,6 +293,24 @@ def test_a_thin_bundle_gives_the_model_back(command, site, tmp_path, layout):
     assert codes(audit(out)) == ["failed-result"]
     assert command("recipe", "run", out, tmp_path / "again").code == 0
     assert sha256(tmp_path / "again" / NAME) == sha256(model)
+
+
+@pytest.mark.parametrize("family", SHARED)
+def test_a_thin_bundle_of_a_shared_head_holds_none_of_the_trunk(command, tmp_path, family):
+    (trunk, model), out = short_graft(tmp_path, family), tmp_path / "thin"
+    assert command("pack", model, out, "--thin", "--trunk", trunk).code == 0
+    assert not graft.inspect(out / "my graft.head.gguf").head.shared_head
+    assert (
+        f"cannot run this model, which has a head for {family}" in (out / "README.md").read_text()
+    )
+    assert command("recipe", "run", out, tmp_path / "again", "--input", f"trunk={trunk}").code == 0
+    assert sha256(tmp_path / "again" / NAME) == sha256(model)
+
+
+def test_the_card_of_a_model_that_stock_runs_asks_for_no_fork(tmp_path):
+    model = graft.merge(TRUNKS["Q2_0"], DONOR, tmp_path / NAME).output
+    folder = pack(graft.serve_settings(model), tmp_path / "thin", thin=True).folder
+    assert "patched" not in (folder / "README.md").read_text()
 
 
 def test_a_thin_bundle_claims_only_what_it_checked(command, site, merged, tmp_path):

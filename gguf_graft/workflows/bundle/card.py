@@ -9,6 +9,7 @@ from huggingface_hub import ModelCardData
 
 from gguf_graft.runtime.settings import DEFAULT_PORT, LOOPBACK
 from gguf_graft.storage.checksums import SUMS
+from gguf_graft.surgery.stock import NEEDS_FORK
 from gguf_graft.workflows.bundle import validation as names
 from gguf_graft.workflows.bundle.validation import Platform, Validation
 from gguf_graft.workflows.reporting.markdown import code, escaped, link, number, table
@@ -46,6 +47,7 @@ def model_card(found: Validation, credits: Credits, intro: str, results: Sequenc
         f"# {escaped(found.name)}",
         *([intro.strip()] if intro.strip() else []),
         *(_running(found.platform) if found.platform else _rebuilding(found)),
+        *_fork(found),
         *_files(found),
         "## Results",
         f"Each figure comes from the file in {link(names.RESULTS, names.RESULTS)} that its column "
@@ -92,6 +94,13 @@ def _rebuilding(found: Validation) -> Iterator[str]:
     )
     serve = ["graft", "serve", f"model/{model.name}", "--recipe", names.RECIPE]
     yield f"```sh\ngraft recipe run {names.RECIPE} model\n{shlex.join(serve)}\n```"
+
+
+def _fork(found: Validation) -> Iterator[str]:
+    server = "the server in this folder" if found.platform else "`graft serve`, which builds one"
+    for finding in found.findings:
+        if finding.code == NEEDS_FORK:
+            yield f"**It needs a patched llama.cpp:** {escaped(finding.message)}. Use {server}."
 
 
 def _files(found: Validation) -> Iterator[str]:

@@ -23,6 +23,7 @@ from gguf_graft.storage import Location, open_model
 from gguf_graft.storage.assembly import Assembly, assembling
 from gguf_graft.storage.source import is_address
 from gguf_graft.storage.writer import check_space
+from gguf_graft.surgery import stock
 from gguf_graft.surgery.audit import AuditReport, audit_model
 from gguf_graft.workflows.audit import audit_result
 from gguf_graft.workflows.bundle import contents as parts
@@ -33,6 +34,7 @@ from gguf_graft.workflows.bundle.licensing import Licensing
 from gguf_graft.workflows.bundle.validation import BUNDLE_VERSION, Check, Validation
 from gguf_graft.workflows.bundle.verify import edited, is_bundle, unlisted
 from gguf_graft.workflows.reporting.report import read_results, render
+from gguf_graft.workflows.serving import check_build, needs_of
 from gguf_graft.workflows.steps import in_megabytes
 
 _LICENSE_ID = re.compile(r"[a-z0-9][a-z0-9.+-]*")
@@ -86,6 +88,7 @@ def pack(
         else:
             check_space(target.parent, size := sum(source.size for _, source in weights))
             made = build() if callable(build) else build or choose_build(observer=observer)
+            check_build(settings, made)
             runtime = portable_runtime(made, observer)
             check_space(target.parent, size + sum(f.stat().st_size for f in runtime.files.values()))
             licensing.add_runtime(runtime)
@@ -94,6 +97,11 @@ def pack(
                 parts.add_trial(assembly, settings, runtime, contents, observer)
             else:
                 contents.checks.append(Check("serves", None, "the trial was turned off"))
+        if needs := needs_of(settings):
+            message = f"stock llama.cpp cannot run this model, which has {stock.describe(needs)}"
+            contents.findings.append(
+                Finding("note", stock.NEEDS_FORK, settings.model.name, message)
+            )
         found = _finish(assembly, contents, audits, evidence, licensing, credits, intro)
     files = sorted(assembly.hashes)
     return PackReport(Path(folder), sum((target / f).stat().st_size for f in files), files, found)
