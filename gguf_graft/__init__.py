@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from gguf_graft.workflows.bundle.card import Credits
     from gguf_graft.workflows.bundle.pack import PackReport, pack
     from gguf_graft.workflows.checking import check_model
+    from gguf_graft.workflows.convert import ConvertReport, convert
     from gguf_graft.workflows.doctor import DoctorReport, doctor
     from gguf_graft.workflows.recipe import RecipeReport, run_recipe
     from gguf_graft.workflows.reporting.report import ReportFiles, report
@@ -65,6 +66,7 @@ __all__ = [
     "CheckFailed",
     "CheckReport",
     "Checklist",
+    "ConvertReport",
     "Credits",
     "DiffReport",
     "DoctorReport",
@@ -107,6 +109,7 @@ __all__ = [
     "check_numerics",
     "check_url",
     "compare_run",
+    "convert",
     "diff",
     "doctor",
     "edit",
@@ -181,6 +184,7 @@ _MODULES = {
     "workflows.bundle.card": ["Credits"],
     "workflows.bundle.pack": ["PackReport", "pack"],
     "workflows.checking": ["check_model"],
+    "workflows.convert": ["ConvertReport", "convert"],
     "workflows.doctor": ["DoctorReport", "doctor"],
     "workflows.recipe": ["RecipeReport", "run_recipe"],
     "workflows.reporting.report": ["ReportFiles", "report"],

@@ -4,8 +4,19 @@
 set -eu
 cd "$(dirname "$0")/.."
 
+pip() { .venv/bin/python -m pip --quiet "$@"; }
+
+# On Linux, PyPI's PyTorch brings gigabytes of CUDA. Without a card, look for a CPU build: among
+# pip's own sources, then in PyTorch's index. If neither has one, the install below takes PyPI's.
+prefer_cpu_torch() {
+    if [ "$(uname)" != Linux ] || command -v nvidia-smi || pip show torch; then return; fi
+    pip install "torch==2.13.0+cpu" ||
+        pip install --retries 0 --timeout 15 --index-url https://download.pytorch.org/whl/cpu torch
+}
+
 if ! cmp -s pyproject.toml .venv/installed.toml; then
     "${PYTHON:-python3}" -m venv .venv
+    prefer_cpu_torch >/dev/null 2>&1 || echo "Found no CPU build of PyTorch; taking PyPI's." >&2
     # Only llama-cpp-python's Python half is wanted, since build-fork makes the library. That
     # half-made wheel must stay out of pip's cache, where other projects would find it.
     SKBUILD_WHEEL_CMAKE=false .venv/bin/python -m pip install --quiet --no-cache-dir -e ".[dev]"

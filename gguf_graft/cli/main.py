@@ -11,7 +11,18 @@ from typing import Annotated, NoReturn
 import typer
 
 from gguf_graft import __version__
-from gguf_graft.cli import demo, files, fork, heads, measure, operate, output, publish, serve
+from gguf_graft.cli import (
+    convert,
+    demo,
+    files,
+    fork,
+    heads,
+    measure,
+    operate,
+    output,
+    publish,
+    serve,
+)
 from gguf_graft.errors import CheckFailed, GraftError
 
 EXIT_CHECK_FAILED = 1
@@ -52,6 +63,7 @@ def build_app() -> typer.Typer:
     # One `module.register(app)` for each command module, in the order of --help.
     heads.register(app)
     files.register(app)
+    convert.register(app)
     fork.register(app)
     serve.register(app)
     demo.register(app)

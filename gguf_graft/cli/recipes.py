@@ -56,6 +56,10 @@ def show(
 
     output.line(f"{recipe.name}: {recipe.description}")
     rows = []
+    for key, checkpoint in recipe.checkpoints.items():
+        rows.append((key, f"checkpoint: {checkpoint.location}"))
+        for file, known in checkpoint.files.items():
+            rows.append(("", f"{file}, {output.size(known.size)}, sha256 {known.sha256}"))
     for key, text in [
         *((key, f"input: {wanted.location}") for key, wanted in recipe.inputs.items()),
         *((key, settings(step).removeprefix("action ")) for key, step in recipe.steps.items()),
@@ -113,10 +117,15 @@ def run(
                 output.line(f"{step.name}: {what}, {output.size(step.size)}{state}")
                 if step.expected:
                     output.line(f"  sha256 {step.sha256}, as the recipe expects")
+                elif step.equivalent:
+                    output.line(f"  sha256 {step.sha256}: the expected weights, other metadata")
                 else:
                     output.line("  The recipe expects no hash. To pin it, add under [expected]:")
                     pin = f'size = {step.size}, sha256 = "{step.sha256}"'
                     output.line(f'  "{step.name}" = {{ {pin} }}')
+                    if step.weights_sha256:
+                        output.line("  To let its metadata differ, add to the step:")
+                        output.line(f'  weights_sha256 = "{step.weights_sha256}"')
     if as_json:
         output.print_json(report)
     else:

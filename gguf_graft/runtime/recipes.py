@@ -13,11 +13,14 @@ from gguf_graft.format.plain import jsonable
 from gguf_graft.runtime.documents import parse_toml, read_document
 
 RECIPE_VERSION = 1
+CONVERTING_VERSION = 2
+"""Adds checkpoints and the convert step. Other recipes stay at 1, which every graft reads."""
 
 CacheType = Literal["f16", "q8_0", "q4_0"]
 
 _METADATA_TABLES = ("match", "set")  # their keys are a model's, in which letter case counts
-_WORDS = ("action", "cache_type", "sha256", "donor", "trunk", "head", "model", "input")
+_ROLES = ("input", "source", "donor", "model", "trunk", "head")
+_WORDS = ("action", "cache_type", "sha256", "weights_sha256", *_ROLES)
 
 
 def _file_name(name: str) -> str:
@@ -32,7 +35,12 @@ def _model_name(name: str) -> str:
     return name
 
 
+def _inner_path(name: str) -> str:
+    return "/".join(map(_file_name, name.split("/")))
+
+
 Output = Annotated[str, AfterValidator(_model_name)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class _Table:
@@ -42,13 +50,35 @@ class _Table:
 @dataclass(frozen=True)
 class Fingerprint(_Table):
     size: Annotated[int, Field(gt=0)]
-    sha256: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    sha256: Sha256
 
 
 @dataclass(frozen=True)
 class RecipeInput(Fingerprint):
     location: str
     """An address, with its revision if it is the Hub's; or a path from the recipe's folder."""
+
+
+@dataclass(frozen=True)
+class RecipeCheckpoint(_Table):
+    """A repository on the Hub, or a folder. The converter is shown these files and no others."""
+
+    location: str
+    files: dict[Annotated[str, AfterValidator(_inner_path)], Fingerprint]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files.values())
+
+
+@dataclass(frozen=True)
+class Convert(_Table):
+    action: Literal["convert"]
+    source: str
+    output: Output
+    type: str | None = None
+    weights_sha256: Sha256 | None = None
+    """Of the tensors and the vocabulary. With it, the other keys may differ from those expected."""
 
 
 @dataclass(frozen=True)
@@ -108,12 +138,12 @@ class Verify(_Table):
     output: ClassVar[None] = None
 
 
-Step = Fetch | Extract | Merge | Repack | Edit | Verify
+Step = Convert | Fetch | Extract | Merge | Repack | Edit | Verify
 
 
 def sources_of(step: Step) -> list[str]:
     """The inputs and earlier steps whose files `step` reads."""
-    roles = ["model"] if isinstance(step, Verify) else ["input", "donor", "model", "trunk", "head"]
+    roles = ("model",) if isinstance(step, Verify) else _ROLES
     return [getattr(step, role) for role in roles if hasattr(step, role)]
 
 
@@ -146,17 +176,23 @@ class Recipe(_Table):
     expected: dict[str, Fingerprint] = field(default_factory=dict)
     """What each step's output must be."""
     serve: Serving = Serving()
+    checkpoints: dict[str, RecipeCheckpoint] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        converts = any(isinstance(step, Convert) for step in self.steps.values())
+        if (converts or self.checkpoints) and self.format_version < CONVERTING_VERSION:
+            raise ValueError(f"converting needs format_version = {CONVERTING_VERSION}")
+        for name in self.checkpoints.keys() & {*self.inputs, *self.steps}:
+            raise ValueError(f"checkpoints.{name}: an input or a step has that name too")
         known, outputs = set(self.inputs), set()
         for name, step in self.steps.items():
-            for source in sources_of(step):
-                if source not in known:
+            for source in [*sources_of(step), *([step.trunk] if isinstance(step, Verify) else [])]:
+                if source in self.checkpoints and not isinstance(step, Convert):
+                    raise ValueError(f"steps.{name}: only a convert step can read {source!r}")
+                if source not in known and source not in self.checkpoints:
                     raise ValueError(f"steps.{name}: {source!r} is no input and no earlier file")
-            if isinstance(step, Fetch | Verify):
-                source = step.input if isinstance(step, Fetch) else step.trunk
-                if source not in self.inputs:
-                    raise ValueError(f"steps.{name}: {source!r} is not an input")
+            if isinstance(step, Fetch) and step.input not in self.inputs:
+                raise ValueError(f"steps.{name}: {step.input!r} is not an input")
             if name in known:
                 raise ValueError(f"steps.{name}: an input has that name too")
             if step.output:
@@ -174,6 +210,13 @@ class Recipe(_Table):
         step = self.steps.get(name)
         found = self.inputs.get(step.input if isinstance(step, Fetch) else name)
         return Fingerprint(found.size, found.sha256) if found else self.expected.get(name)
+
+    def loose_origins(self, name: str) -> set[str]:
+        """The conversions behind `name`, itself included, that may write other bytes."""
+        if (step := self.steps.get(name)) is None:
+            return set()
+        own = {name} if isinstance(step, Convert) and step.weights_sha256 else set()
+        return own.union(*map(self.loose_origins, sources_of(step)))
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -193,7 +236,7 @@ def load_recipe(name: str | Path) -> Recipe:
         lambda text: _in_lower_case(parse_toml(text)),
         Recipe,
         kind="a recipe",
-        version=RECIPE_VERSION,
+        version=CONVERTING_VERSION,
         hint=f"Give {', '.join(shipped_recipes())} or a TOML file; "
         "`graft recipe show sapling --toml` prints one.",
     )
@@ -228,7 +271,13 @@ def _in_lower_case(table: dict[str, Any]) -> dict[str, Any]:
         key = written.lower()
         if key in lowered:
             raise ValueError(f"{written} is given twice")
-        if isinstance(value, dict) and key not in _METADATA_TABLES:
+        if key == "files" and _is_table_of_tables(value):  # under the names of files
+            value = {name: _in_lower_case(file) for name, file in value.items()}
+        elif isinstance(value, dict) and key not in _METADATA_TABLES:
             value = _in_lower_case(value)
         lowered[key] = value.lower() if key in _WORDS and isinstance(value, str) else value
     return lowered
+
+
+def _is_table_of_tables(value: object) -> bool:
+    return isinstance(value, dict) and all(isinstance(inner, dict) for inner in value.values())

@@ -3,20 +3,27 @@
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf_graft.errors import CheckFailed, InputError, OutputError
 from gguf_graft.findings import Finding
 from gguf_graft.format.plain import jsonable
-from gguf_graft.runtime import cache
+from gguf_graft.runtime import cache, converters
 from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.recipes import Fingerprint, Verify, load_recipe, recipe_path, sources_of
+from gguf_graft.runtime.recipes import (
+    Convert,
+    Fingerprint,
+    Verify,
+    load_recipe,
+    recipe_path,
+    sources_of,
+)
 from gguf_graft.storage.source import Location, is_address, open_source
 from gguf_graft.storage.staging import check_target, staged_size
 from gguf_graft.storage.writer import Progress, check_space
 from gguf_graft.surgery.strip import strip
-from gguf_graft.workflows.steps import Journal, copy, in_megabytes, perform
+from gguf_graft.workflows.steps import Journal, copy, in_megabytes, perform, weights_sha256
 
 _UNVERIFIED = ".unverified"
 
@@ -34,6 +41,10 @@ class StepResult:
     """The recipe gives this hash. If it gives none, nothing but the inputs was checked."""
     skipped: bool
     findings: Sequence[Finding] = ()
+    equivalent: bool = False
+    """The hash is not the recipe's, since a conversion gave the right weights other metadata."""
+    weights_sha256: str | None = None
+    """Of a conversion that was just done."""
 
 
 @dataclass(frozen=True)
@@ -81,11 +92,16 @@ class RecipeRun:
                 f"{recipe} has no steps that write a file", "Add a [steps.NAME] table."
             )
         self.model = list(self._paths.values())[-1]
-        self._inputs = self._locate(recipe_path(recipe).parent, inputs or {})
+        self._base = recipe_path(recipe).parent
+        self._inputs = self._locate(inputs or {})
         self._journal = Journal.read(self.folder)
         self._keys = {name: wanted.sha256 for name, wanted in self.recipe.inputs.items()}
+        for name, checkpoint in self.recipe.checkpoints.items():
+            self._keys[name] = cache.key(jsonable(checkpoint))
         for name, step in steps.items():
             self._keys[name] = cache.key(jsonable(step), [self._keys[s] for s in sources_of(step)])
+            if isinstance(step, Convert) and step.type:
+                converters.parse_type(step.type)
 
         self.finished: dict[str, Fingerprint] = {}
         self.pending: list[str] = []
@@ -95,7 +111,9 @@ class RecipeRun:
         self._downloads = {
             source: self.folder / f"input-{self._keys[source][:12]}" / self._file_name(source)
             for source, name in reads
-            if is_address(self._inputs.get(source, "")) and not self.recipe.pin(name)
+            if source in self.recipe.inputs
+            and is_address(self._inputs[source])
+            and (not self.recipe.pin(name) or self.recipe.loose_origins(name))
         }
         self.space = self._check_outputs(force)
 
@@ -103,7 +121,10 @@ class RecipeRun:
         """Each step as it finishes. One that only led to files that are there is left out."""
         files: dict[str, Location] = {**self._paths}
         for name in self._needed:
-            self._check_input(name)
+            if name in self.recipe.checkpoints:
+                converters.require_converter()
+            else:
+                self._check_input(name)
             files[name] = self._inputs[name]
         self.folder.mkdir(parents=True, exist_ok=True)
         for name, path in self._downloads.items():
@@ -114,19 +135,71 @@ class RecipeRun:
             elif name not in self.pending:
                 continue
             elif isinstance(step, Verify):
-                trunk, progress = self.recipe.inputs[step.trunk], self._progress("Verifying")
-                strip(files[step.model], against=trunk.sha256, progress=progress)
-                yield self._result(name, Fingerprint(trunk.size, trunk.sha256))
+                trunk = self._known(step.trunk)
+                assert trunk  # or else the survey had it made
+                strip(files[step.model], against=trunk.sha256, progress=self._progress("Verifying"))
+                yield self._result(name, trunk)
+            elif isinstance(step, Convert):
+                yield self._convert(name, step, files[step.source])
             else:
                 draft = _unverified(self._paths[name])
                 findings = perform(step, files, draft, self._progress(f"Writing {step.output}"))
-                found = self._accept(draft, self._paths[name], self.recipe.pin(name))
+                found = self._accept(draft, self._paths[name], self._pin(name))
                 yield self._result(name, found, findings=findings)
 
-    def _locate(self, base: Path, given: Mapping[str, Location]) -> dict[str, Location]:
-        places: dict[str, Location] = {
-            name: wanted.location if is_address(wanted.location) else base / wanted.location
-            for name, wanted in self.recipe.inputs.items()
+    def _pin(self, name: str) -> Fingerprint | None:
+        """The recipe's, unless a conversion on the way to it has given other bytes here."""
+        origins = self.recipe.loose_origins(name)
+        pins = ((self.recipe.pin(origin), self._known(origin)) for origin in origins)
+        return None if any(pin and pin != known for pin, known in pins) else self.recipe.pin(name)
+
+    def _known(self, name: str) -> Fingerprint | None:
+        """What the input or step called `name` is in this folder, as far as that is known."""
+        recorded, pin = self._journal.done.get(self._keys[name]), self.recipe.pin(name)
+        may_differ = self.recipe.loose_origins(name)
+        return self.finished.get(name) or ((recorded or pin) if may_differ else (pin or recorded))
+
+    def _convert(self, name: str, step: Convert, place: Location) -> StepResult:
+        # huggingface_hub is slow to import
+        from gguf_graft.workflows.convert import convert, convert_checkpoint
+        from gguf_graft.workflows.converter_input import ConverterInput, name_of
+
+        path, kind = self._paths[name], step.type and converters.parse_type(step.type)
+        draft, observer = _unverified(path), self._observer
+        if wanted := self.recipe.checkpoints.get(step.source):
+            sizes = {file: known.size for file, known in wanted.files.items()}
+            # The name goes into the file, so a copy in some other folder must not change it.
+            own_name = name_of(self._written_place(wanted.location))
+            checkpoint = replace(ConverterInput.open(place, observer, sizes), name=own_name)
+            for file in sorted(sizes, key=sizes.__getitem__):
+                self._check_file(step.source, checkpoint.fetch([file])[0], wanted.files[file])
+            report = convert_checkpoint(checkpoint, draft, kind, force=True)
+        else:
+            report = convert(place, draft, type=kind, force=True, observer=observer)
+        weights, findings = weights_sha256(draft), list(report.findings)
+        if step.weights_sha256 not in (None, weights):
+            raise CheckFailed(
+                f"the weights of {path.name} have sha256 {weights}, "
+                f"but the recipe expects {step.weights_sha256}",
+                f"The converter or the recipe has changed. What was made is kept as {draft}.",
+            )
+        found = self._accept(draft, path, None if step.weights_sha256 else self._pin(name))
+        if self.recipe.pin(name) not in (None, found):
+            message = (
+                f"{path.name} has the expected tensors and vocabulary, but other metadata, as "
+                "other versions of the converter's libraries may write; later hashes differ too"
+            )
+            findings.append(Finding("warning", "other-metadata", path.name, message))
+        return replace(self._result(name, found, findings=findings), weights_sha256=weights)
+
+    def _written_place(self, location: str) -> Location:
+        return location if is_address(location) else self._base / location
+
+    def _locate(self, given: Mapping[str, Location]) -> dict[str, Location]:
+        places = {
+            name: self._written_place(wanted.location)
+            for table in (self.recipe.inputs, self.recipe.checkpoints)
+            for name, wanted in table.items()
         }
         donors = {
             getattr(step, role, None)
@@ -155,13 +228,16 @@ class RecipeRun:
         spent = {source for step in steps.values() if step.output for source in sources_of(step)}
         wanted = set(steps) - spent
         for name in reversed(steps):
-            path, pin = self._paths.get(name), self.recipe.pin(name)
-            known = pin or self._journal.done.get(self._keys[name])
-            if known and (path is None or self._holds(path, known)):
+            path, step = self._paths.get(name), steps[name]
+            recorded = None if self._pin(name) else self._journal.done.get(self._keys[name])
+            options = filter(None, (self.recipe.pin(name), recorded))
+            if known := next((one for one in options if not path or self._holds(path, one)), None):
                 self.finished[name] = known
             elif name in wanted:
                 self.pending.insert(0, name)
-                wanted.update(sources_of(steps[name]))
+                wanted.update(sources_of(step))
+            if isinstance(step, Verify) and not self._known(step.trunk):
+                wanted.add(step.trunk)
         for name, step in steps.items():
             if isinstance(step, Verify) and step.model in self.pending and name in self.finished:
                 del self.finished[name]
@@ -171,6 +247,7 @@ class RecipeRun:
         """The disk space that the rest of the run needs."""
         local = [Path(place) for place in self._inputs.values() if not is_address(place)]
         sizes = {name: wanted.size for name, wanted in self.recipe.inputs.items()}
+        sizes |= {name: wanted.size for name, wanted in self.recipe.checkpoints.items()}
         space = sum(sizes[name] for name, path in self._downloads.items() if not path.exists())
         for name, path in self._paths.items():
             # Without an expected size, a guess: as large as all that it is made from.
@@ -203,6 +280,13 @@ class RecipeRun:
             message = f"has sha256 {found}, but the recipe expects {wanted.sha256}"
             raise CheckFailed(f"{source.label} {message}", hint)
 
+    def _check_file(self, checkpoint: str, path: Path, wanted: Fingerprint) -> None:
+        hint = f"If you have the right files in a folder, add --input {checkpoint}=FOLDER."
+        if not path.is_file():
+            raise InputError(f"there is no {path}, which the recipe needs", hint)
+        if (found := self._measure(path)) != wanted:
+            raise CheckFailed(f"{path} {_mismatch(found, wanted)}", hint)
+
     def _download(self, name: str, path: Path) -> Path:
         wanted = self.recipe.inputs[name]
         if path.parent.is_symlink():
@@ -217,8 +301,7 @@ class RecipeRun:
         found = self._measure(draft)
         if wanted and (found.size, found.sha256) != (wanted.size, wanted.sha256):
             raise CheckFailed(
-                f"{path.name} has sha256 {found.sha256} and {found.size:,} bytes, "
-                f"but the recipe expects {wanted.sha256} and {wanted.size:,}",
+                f"{path.name} {_mismatch(found, wanted)}",
                 f"An input or the recipe has changed. What was made is kept as {draft}.",
             )
         draft.replace(path)
@@ -243,8 +326,18 @@ class RecipeRun:
         if not skipped:
             self._journal.record(self.folder, self._keys[name], found)
         action, path = self.recipe.steps[name].action, self._paths.get(name)
-        expected = path is None or self.recipe.pin(name) is not None
-        return StepResult(name, action, path, found.size, found.sha256, expected, skipped, findings)
+        pin = self.recipe.pin(name)
+        expected, equivalent = path is None or pin == found, pin not in (None, found)
+        return StepResult(
+            name, action, path, found.size, found.sha256, expected, skipped, findings, equivalent
+        )
+
+
+def _mismatch(found: Fingerprint, wanted: Fingerprint) -> str:
+    return (
+        f"has sha256 {found.sha256} and {found.size:,} bytes, "
+        f"but the recipe expects {wanted.sha256} and {wanted.size:,}"
+    )
 
 
 def _unverified(path: Path) -> Path:

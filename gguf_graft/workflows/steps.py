@@ -1,5 +1,7 @@
 """One step of a recipe: the surgery that it stands for, and the record of those that are done."""
 
+import hashlib
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,7 @@ from gguf_graft.findings import Finding
 from gguf_graft.runtime.documents import encode_json, parse_json, read_document
 from gguf_graft.runtime.observer import Observer
 from gguf_graft.runtime.recipes import Edit, Extract, Fetch, Fingerprint, Merge, Repack
+from gguf_graft.storage import open_model
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import Location, open_source
 from gguf_graft.storage.writer import Progress, Target, write
@@ -69,6 +72,18 @@ def perform(
                 force=True,
                 progress=progress,
             ).findings
+
+
+def weights_sha256(path: Path) -> str:
+    """A hash of the tensors and the vocabulary, whatever their order and the other keys."""
+    model = open_model(path)
+    vocabulary = [model.metadata.strings(f"tokenizer.ggml.{key}") for key in ("tokens", "merges")]
+    digest = hashlib.sha256(json.dumps(vocabulary).encode())
+    for name, tensor in sorted(model.tensors.items()):
+        digest.update(json.dumps([name, tensor.type.id, tensor.shape]).encode())
+        for chunk in tensor.source.stream(tensor.start, tensor.size):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def in_megabytes(observer: Observer, label: str) -> Progress:

@@ -240,7 +240,7 @@ def test_a_recipe_as_people_save_it(tmp_path, text, save):
         ("merged = {", "merge = {", "no step of that name"),
         (f'"{HEAD}"', f'"{MERGED}"', "an earlier step writes"),
         ("size = 1_792_000", "size = 1,792,000", "line 14"),
-        ("format_version = 1", "format_version = 2", "newer format"),
+        ("format_version = 1", "format_version = 3", "newer format"),
     ],
 )
 def test_a_bad_recipe_is_refused_with_its_cause(command, tmp_path, text, old, new, cause):
