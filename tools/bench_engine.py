@@ -4,7 +4,7 @@
     python -m tools.bench_engine speed served       # some sections
 
 It builds both for this machine unless --fork and --stock name finished builds. The models are
-random weights in the 27B's shape, and Sapling; they need 30 GB of disk.
+random weights in the 27B's shape, and Sapling; they need 65 GB of disk.
 Exit 1: a target is missed. Exit 2: a section could not run; the others still do.
 """
 
@@ -19,7 +19,7 @@ from gguf_graft.errors import GraftError
 from gguf_graft.runtime.builds import Build, open_build
 from gguf_graft.runtime.fork import TARGETS, build_fork
 from tools.bench_surgery import hardware
-from tools.engine import accuracy, bandwidth, invariance, memory, operations, speed
+from tools.engine import accuracy, bandwidth, invariance, memory, operations, ordinary, speed
 from tools.engine.lab import ROOT, Lab, Report
 
 Section = Callable[[Lab, Report], None]
@@ -32,6 +32,7 @@ ON_GPU: dict[str, Section] = {
     "speed": speed.single_stream,
     "batches": speed.batches,
     "served": speed.served,
+    "ordinary": ordinary.measure,
     "memory": memory.measure,
     "bandwidth": bandwidth.measure,
     **ANYWHERE,
@@ -39,7 +40,11 @@ ON_GPU: dict[str, Section] = {
     "operations-mode-off": partial(operations.measure, invariant=False),
     "sanitizer": operations.sanitize,
 }
-ON_CPU: dict[str, Section] = {"speed": speed.on_cpu, **ANYWHERE}
+ON_CPU: dict[str, Section] = {
+    "speed": speed.on_cpu,
+    "ordinary": partial(ordinary.measure, plan=ordinary.ON_CPU),
+    **ANYWHERE,
+}
 FORK_ONLY = {"memory", "bandwidth", "operations", "operations-mode-off", "sanitizer"}
 
 

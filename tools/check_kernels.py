@@ -22,7 +22,7 @@ from gguf_graft.runtime.sources import fetch_source
 from tools.engine.lab import ROOT, Report
 
 TARGET = "86"
-FALLBACK = "mmv-invariant.cu"  # for other weight types; every other file is on the 27B's path
+FALLBACK = "mmv-invariant.cu"  # for rare types and old cards; every other file is on a hot path
 
 _USAGE = re.compile(
     r"Compiling entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL

@@ -1,12 +1,15 @@
 """The command that runs the benchmark's sections, and what it makes of their outcomes."""
 
 import json
+from dataclasses import replace
 
+import gguf
 import pytest
 
 from tools import bench_engine
-from tools.engine import operations
-from tools.engine.lab import run_tool
+from tools.engine import blocks, operations, ordinary
+from tools.engine.lab import Report, run_tool
+from tools.sapling.shapes import SAPLING
 
 
 def reaching(value):
@@ -51,3 +54,23 @@ def test_a_card_is_not_stood_in_for(fork, capsys):
     with pytest.raises(SystemExit, match="2"):
         bench_engine.main(["memory", "--fork", str(fork.bin_dir)])
     assert "memory needs a GPU" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ordinary.KINDS)
+def test_random_blocks_are_weights_of_a_usable_size(kind):
+    weights = gguf.dequantize(blocks.random_blocks(kind), gguf.GGMLQuantizationType[kind])
+    assert weights.std() == pytest.approx(blocks.DEVIATION, rel=0.05)
+    assert abs(weights.mean()) < blocks.DEVIATION / 50
+
+
+def test_ordinary_weights_are_compared_with_stock(lab):
+    report = Report()
+    ordinary.measure(lab, report, replace(ordinary.ON_CPU, shape=SAPLING, tokens=8))
+    figures = {figure["name"]: figure for figure in report.figures}
+    assert figures["stock: differing rows"]["met"]
+    for kind in ordinary.KINDS:
+        assert figures[f"{kind}, fork: differing rows"]["met"]
+        ms = report.samples[f"{kind}, ms by width"]
+        ratio = figures[f"{kind}, batch of 4: times stock's time"]
+        assert ratio["value"] == pytest.approx(ms["fork"][4] / ms["stock"][4], rel=1e-3)
+        assert ratio["target"] == "<= 1.1"

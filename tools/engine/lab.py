@@ -5,6 +5,7 @@ import json
 import operator
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -13,8 +14,9 @@ from typing import Any
 from gguf_graft import assets, merge
 from gguf_graft.measure.results import Result, save_result
 from gguf_graft.runtime.builds import Build
+from tools.engine.blocks import write_blocks
 from tools.sapling.export import PLAIN, ROTATED, write_random
-from tools.sapling.shapes import BONSAI_2
+from tools.sapling.shapes import BONSAI_2, Shape
 
 FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[2]
@@ -118,16 +120,21 @@ class Lab:
         """The ternary slice's own weights as F32, which need no rounding of activations."""
         return self._converted(self.slice("Q2_0"), "slice-ternary", "F32")
 
-    def _random(self, name: str, kind: str, shape: Any) -> Path:
-        path, partial = self.folder / f"{name}.gguf", self.folder / f"{name}.partial"
-        if not path.exists():
-            write_random(partial, kind, shape, head=True)
-            partial.replace(path)
-        return path
+    def ordinary(self, kind: str, shape: Shape) -> Path:
+        """Random blocks of an ordinary quantised type, with no head."""
+        name = f"ordinary-{shape.blocks}x{shape.embd}-{kind}"
+        return self._made(name, lambda path: write_blocks(path, kind, shape))
+
+    def _random(self, name: str, kind: str, shape: Shape) -> Path:
+        return self._made(name, lambda path: write_random(path, kind, shape, head=True))
 
     def _converted(self, source: Path, name: str, kind: str) -> Path:
-        path, partial = self.folder / f"{name}-{kind}.gguf", self.folder / f"{name}-{kind}.partial"
+        quantize = ("llama-quantize", "--allow-requantize", source)
+        return self._made(f"{name}-{kind}", lambda path: run_tool(self.fork, *quantize, path, kind))
+
+    def _made(self, name: str, write: Callable[[Path], object]) -> Path:
+        path, partial = self.folder / f"{name}.gguf", self.folder / f"{name}.partial"
         if not path.exists():
-            run_tool(self.fork, "llama-quantize", "--allow-requantize", source, partial, kind)
+            write(partial)
             partial.replace(path)
         return path
