@@ -61,7 +61,11 @@ def convert(
     if _is_gguf(source):
         return _from_gguf(open_model(source), output, kind, build, force, observer)
     Target.of(output, [], force)  # before any request
-    return convert_checkpoint(ConverterInput.open(source, observer), output, kind, build, force)
+    checkpoint, named = ConverterInput.open(source, observer), Folder.split(source)[1] or ""
+    if named.endswith(".safetensors") and named not in checkpoint.weights():
+        hint = f"To convert that model, give {checkpoint.label}"
+        raise InputError(f"{named} is not among the weights of the model beside it", hint)
+    return convert_checkpoint(checkpoint, output, kind, build, force)
 
 
 def convert_checkpoint(

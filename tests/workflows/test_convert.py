@@ -191,6 +191,8 @@ def test_what_is_refused_before_any_work(command, folder, tmp_path, monkeypatch)
     assert command("convert", folder, folder / SHARDS[0], "--force").refused("one of the inputs")
     assert sha256(folder / SHARDS[0]) == before
     own = shutil.copyfile(DONOR, folder / "own.gguf")
+    stray = shutil.copyfile(folder / SHARDS[0], folder / "adapter_model.safetensors")
+    assert command("convert", stray, out).refused("is not among the weights")
     assert command("convert", own, own, "--type", "F16", "--force").refused("one of the inputs")
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1_200_000))
     # F16 would fit, but not with what is then made of it.
