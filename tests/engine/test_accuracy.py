@@ -1,8 +1,9 @@
-"""The ternary types on the CPU, against the stock build on the same weights as Q2_0."""
+"""The CPU's kernels against stock's. For the ternary types, those run the same weights as Q2_0."""
 
 import pytest
 
 from gguf_graft.storage import open_model
+from tests.engine import kernels
 from tools.engine import accuracy
 from tools.engine.lab import Report, run_tool
 from tools.engine.logits import logits, mean_kl, relative_error
@@ -17,6 +18,14 @@ def holds(section, *arguments, **options):
 
 def test_sapling_gives_the_logits_of_stock(lab):
     holds(accuracy.sapling, lab, tokens=256)
+
+
+@pytest.mark.parametrize("case", kernels.CASES)
+@pytest.mark.parametrize("variant", kernels.VARIANTS)
+def test_an_invariant_kernel_is_as_exact_as_upstreams(fork, variant, case):
+    upstream = kernels.outcome(fork, kernels.MODE_OFF, case)["error"]
+    assert upstream < 0.02  # or the exact result is not that of this operation
+    assert kernels.outcome(fork, variant, case)["error"] <= 1.02 * upstream
 
 
 def test_grafts_accept_half_of_their_drafts(lab):

@@ -5,6 +5,7 @@ The 27B's widths take too long for a test: `python -m tools.bench_engine --cpu` 
 
 import pytest
 
+from tests.engine import kernels
 from tools.engine.invariance import (
     CACHES,
     CPU_CONTROL,
@@ -22,6 +23,22 @@ DEPTHS = (0, 506)
 @pytest.mark.parametrize("kind", KINDS)
 def test_width_changes_no_bit(lab, kind, cache):
     assert differing_rows(lab.fork, lab.sapling(kind), cache, DEPTHS) == 0
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "Q5_0", "Q2_K", "Q3_K_S", "Q5_K_S", "Q6_K", "IQ4_XS"])
+def test_width_changes_no_bit_of_other_weights(lab, kind):
+    assert differing_rows(lab.fork, lab.sapling(kind), "f16", [60]) == 0
+
+
+@pytest.mark.parametrize("case", kernels.CASES)
+@pytest.mark.parametrize("variant", kernels.VARIANTS)
+def test_width_and_threads_change_no_bit_of_a_kernel(fork, variant, case):
+    assert kernels.outcome(fork, variant, case)["differing"] == 0
+
+
+@pytest.mark.parametrize("case", ["Q6_K", *kernels.ATTENTION])
+def test_they_change_bits_without_the_mode(fork, case):
+    assert kernels.outcome(fork, kernels.MODE_OFF, case)["differing"] > 0
 
 
 @pytest.mark.parametrize(("kind", "cache"), [("F16", "f16"), (CPU_CONTROL, IDENTITY_CACHE)])
