@@ -18,6 +18,7 @@ from tests.companions import hollow_27b, small_llama
 from tests.hub_server import serving
 from tools.bench_fit import compare, fill
 from tools.server_log import REPLIED, read_log
+from tools.tiny_models import FAMILIES, with_draft_vocabulary
 
 DONOR = assets.SAPLING_DONOR
 F16_DRAFT_CACHE = ("--", "-ctkd", "f16", "-ctvd", "f16")
@@ -64,11 +65,22 @@ def test_the_allocator_leaves_holes_and_reuses_what_fits():
         (DONOR, {"ctx": 1000, "draft": 0, "cache_type": "q8_0", "server_args": ["-ub", "128"]}),
         (assets.SAPLING_TRUNK, {"ctx": 8192}),
         (small_llama(), {"ctx": 2048}),
+        (FAMILIES["llama"](), {"ctx": 2048, "draft": 3}),
+        (FAMILIES["qwen2"](), {"ctx": 512, "cache_type": "q8_0"}),
+        (with_draft_vocabulary(FAMILIES["qwen3"](), range(0, 512, 2)), {"ctx": 2048}),
     ],
 )
 def test_it_is_within_2_percent_of_the_servers_buffers(fork, tmp_path, model, choices):
     path = model if isinstance(model, Path) else model.write(tmp_path / "llama.gguf")
     assert abs(compare(serve_settings(path, **choices), fork)["error"]) < 0.02
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3moe"])
+def test_so_is_the_heads_share_where_the_trunks_is_an_estimate(fork, tmp_path, family):
+    path = FAMILIES[family]().write(tmp_path / "model.gguf")
+    drafted, plain = (compare(serve_settings(path, draft=draft), fork) for draft in (3, 0))
+    expected, reported = (drafted[side] - plain[side] for side in ("fit_mib", "reported_mib"))
+    assert expected == pytest.approx(reported, rel=0.02)
 
 
 def test_so_it_is_at_the_27bs_widths_and_longest_context(fork, tmp_path):

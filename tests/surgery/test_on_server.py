@@ -3,13 +3,23 @@
 import re
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pytest
 
 import gguf_graft as graft
 from gguf_graft.runtime.server import start_server
-from tests.builders import DONOR, TRUNK, tensor_bytes
+from tests.builders import DONOR, TRUNK, sapling_head, tensor_bytes
 from tools.server_log import REPLIED, read_log
-from tools.tiny_models import FAMILIES
+from tools.tiny_models import (
+    EMBD,
+    FAMILIES,
+    SHARED,
+    VOCAB,
+    headless,
+    rotated,
+    shared,
+    with_draft_vocabulary,
+)
 
 CANDIDATE = re.compile(r"draft candidate +0, pos +(\d+): +(\d+) \( *([\d.]+)\)")
 
@@ -46,6 +56,62 @@ def test_stripped_and_merged_again_it_drafts_the_same(fork, tmp_path, family):
     merged = graft.merge(trunk, head, tmp_path / "merged.gguf").output
     assert run(fork, merged) == expected
     assert graft.strip(merged, against=trunk).verified
+
+
+def attuned(spec):
+    """Every block adds so little to a token's embedding that the head is often right."""
+    last = ("attn_output", "ffn_down", "post_attention_norm", "post_ffw_norm")
+    values = {name: spec.value(name) / 100 for name in spec.tensors if any(x in name for x in last)}
+    values["blk.2.nextn.eh_proj.weight"] = np.eye(EMBD, 2 * EMBD, dtype=np.float32)
+    return replace(spec, values=values)
+
+
+def drafted_tokens(found: Run) -> set[int]:
+    return {int(token) for _, token, _ in found.drafts}
+
+
+@pytest.mark.parametrize("family", SHARED)
+def test_a_shared_head_drafts_within_its_vocabulary_and_changes_no_token(fork, tmp_path, family):
+    spec, ids = attuned(shared(family, tied=False)), [t for t in range(VOCAB) if t % 4]
+    trunk = headless(spec).write(tmp_path / "trunk.gguf")
+    plain = run(fork, trunk, draft=0, length=40)
+    for donor in (spec, with_draft_vocabulary(spec, ids, table=False)):
+        head = donor.write(tmp_path / "donor.gguf")
+        merged = graft.merge(trunk, head, tmp_path / "merged.gguf", force=True).output
+        drafted = run(fork, merged, length=40)
+        assert (drafted.tokens, drafted.accepted > 5) == (plain.tokens, True)
+        assert (drafted_tokens(drafted) <= set(ids)) == (donor is not spec)
+        assert graft.strip(merged, against=trunk).verified
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen35", "rotated llama"])
+def test_a_list_of_every_token_in_any_order_drafts_as_no_list_does(fork, tmp_path, family):
+    spec = FAMILIES[family.split()[-1]]()
+    whole = (rotated(spec) if "rotated" in family else spec).write(tmp_path / "whole.gguf")
+    donor = with_draft_vocabulary(spec, range(VOCAB)[::-1], table=False).write(tmp_path / "d.gguf")
+    merged = graft.merge(whole, donor, tmp_path / "merged.gguf", replace=True).output
+    assert run(fork, merged) == run(fork, whole)
+
+
+def test_a_window_pattern_as_an_array(fork, tmp_path):
+    original = FAMILIES["gemma3"]().write(tmp_path / "original.gguf")
+    trunk = graft.strip(original, tmp_path / "trunk.gguf").files[0].output
+    key = "gemma3.attention.sliding_window_pattern"
+    bare = graft.edit(trunk, tmp_path / "bare.gguf", delete=[key]).output
+    listed = graft.edit(bare, tmp_path / "listed.gguf", values={key: [True, False]}).output
+    merged = graft.merge(listed, original, tmp_path / "merged.gguf").output
+    assert run(fork, merged, length=24) == run(fork, original, length=24)
+
+
+def test_a_sidecar_keeps_its_draft_vocabulary(fork, tmp_path):
+    spec = with_draft_vocabulary(FAMILIES["qwen35"](), range(0, VOCAB, 2))
+    original, trunk = (
+        spec.write(tmp_path / "original.gguf"),
+        headless(spec).write(tmp_path / "t.gguf"),
+    )
+    sidecar = graft.extract(original, tmp_path / "mtp.gguf", sidecar=True).output
+    arguments = ["--spec-type", "draft-mtp", "--spec-draft-n-max", 3, "-md", sidecar]
+    assert run(fork, trunk, *arguments, draft=0) == run(fork, original)
 
 
 def test_another_head_drafts_differently(fork, tmp_path):
@@ -93,6 +159,13 @@ def test_on_sapling_a_change_of_head_or_layout_never_changes_the_text(fork, tmp_
     lean = graft.merge(TRUNK, DONOR, tmp_path / "lean.gguf").output
     rotated = graft.extract(lean, tmp_path / "mtp.gguf", sidecar=True).output
     sidecar = ["--spec-type", "draft-mtp", "-md", rotated]
-    for drafted in (run(fork, merged, **options), run(fork, TRUNK, *sidecar, draft=0, **options)):
+    ids = sorted({*plain.tokens[4:], *range(0, 2000, 4)})
+    short = graft.merge(TRUNK, sapling_head(tmp_path, ids), tmp_path / "listed.gguf").output
+    listed = run(fork, short, **options)
+    assert drafted_tokens(listed) <= set(ids)
+    assert graft.strip(short, against=TRUNK).verified
+    assert run(fork, short, draft=0, **options) == plain
+    beside = run(fork, TRUNK, *sidecar, draft=0, **options)
+    for drafted in (run(fork, merged, **options), beside, listed):
         assert drafted.tokens == plain.tokens
         assert drafted.accepted > 10

@@ -6,11 +6,12 @@ import subprocess
 import gguf_graft as graft
 from gguf_graft.runtime.server import start_server
 from gguf_graft.storage import open_model
-from gguf_graft.surgery.architectures import ARCHITECTURES
+from gguf_graft.surgery import shared_layout
+from gguf_graft.surgery.architectures import ARCHITECTURES, has_shared_layout
 from gguf_graft.surgery.layers import PER_LAYER
 from tests import builders, smollm2
 from tests.builders import DONOR, TRUNK, sha256
-from tools.tiny_models import FAMILIES
+from tools.tiny_models import FAMILIES, SHARED
 
 
 def names(source, prefix) -> dict[str, str]:
@@ -21,15 +22,27 @@ def names(source, prefix) -> dict[str, str]:
 def test_the_table_of_architectures_is_the_loaders(fork):
     source = fork.source_dir / "src"
     spelled = {re.sub(r"[-_]", "", name): name for name in names(source, "LLM_ARCH_").values()}
-    found, per_layer = {}, set()
+    found, per_layer, short = {}, set(), set()
     for path in [*(source / "models").glob("*.cpp"), source / "llama-model.cpp"]:
         text = path.read_text("utf-8")
         if "graph_mtp" in text:
             single = re.search(r"n_layer_nextn == 1\b", text)
             found[spelled[path.stem.replace("-", "")]] = (not single, "NEXTN_EMBED_TOKENS" in text)
+            if "llama_mtp_head_load_output" in text:
+                short.add(spelled[path.stem.replace("-", "")])
         if "graph_mtp" in text or path.name == "llama-model.cpp":
             per_layer |= set(re.findall(r"get_key_or_arr\((LLM_KV_\w+),[^;]*n_layer_all", text))
-    assert found == {name: (a.several_blocks, a.own_tables) for name, a in ARCHITECTURES.items()}
+    assert found == {
+        name: (rules.several_blocks, rules.own_tables)
+        for name, rules in ARCHITECTURES.items()
+        if rules.layout == "upstream"
+    }
+    listed = re.findall(r"case (LLM_ARCH_\w+):", (source / "llama-mtp-head.cpp").read_text("utf-8"))
+    shared = {names(source, "LLM_ARCH_")[name] for name in listed}
+    assert shared == set(filter(has_shared_layout, ARCHITECTURES)) == set(SHARED)
+    assert shared | short == {
+        name for name, rules in ARCHITECTURES.items() if rules.draft_vocabulary
+    }
     assert set(FAMILIES) == set(ARCHITECTURES)
     keys = names(source, "LLM_KV_")
     missing = {keys[name].removeprefix("%s.") for name in per_layer} ^ set(PER_LAYER)
@@ -50,6 +63,9 @@ def round_trips(path, folder):
             code = "?" if isinstance(field.value[0], bool) else "i"
             keys[field.key] = (code, field.value + field.value[-1:])
     head = {f"blk.{blocks}.nextn.eh_proj.weight": builders.floats("", (8,))}
+    if has_shared_layout(name):  # whose shapes are checked; an unknown type lets them stay small
+        shapes = shared_layout.shapes(model, feed_forward=1).items()
+        head = {f"blk.{blocks}.{n}": (dims, builders.UNKNOWN, b"x" * 32) for n, dims in shapes}
     donor = builders.File(keys, head).write(folder / "head.gguf")
     merged = graft.merge(path, donor, folder / "merged.gguf", force=True).output
     files = graft.strip(merged, folder / "back.gguf", verify=True, force=True).files

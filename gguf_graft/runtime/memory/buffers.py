@@ -16,7 +16,7 @@ MIB = 1 << 20
 CELL_STEP = 256
 
 # The graphs are those of these architectures. For others the compute buffers are an estimate.
-_SKETCHED = ("llama", "qwen35")
+_SKETCHED = ("llama", "qwen2", "qwen3", "qwen35")
 _BATCH, _MICRO_BATCH, _HEAD_MICRO_BATCH = 2048, 512, 128
 _ALIGNMENT = 128
 _CUDA_ROW = 512  # CUDA pads a quantised matrix so that kernels may read whole rows of this length

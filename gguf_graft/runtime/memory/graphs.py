@@ -1,6 +1,7 @@
 """The graphs that llama.cpp reserves memory for, sketched as the sizes of their tensors.
 
-They follow its llama and qwen35 graphs step by step, and stand in for other architectures.
+They follow its llama, qwen2, qwen3 and qwen35 graphs and their heads step by step, and stand in
+for other architectures.
 Steps that take no memory and shorten no tensor's life are left out.
 """
 
@@ -50,7 +51,10 @@ def head_buffers(geometry: Geometry, run: Pass) -> tuple[int, int]:
     else:
         embedded = sketch.unrotated(Node(row, [ids], "lookup"))
     joined = Node(2 * row, [_same(embedded), _same(Node(row, role="input"))])
-    return sketch.finish(sketch.block(block, Node(row, [joined]), crop=False), crop=True)
+    hidden = sketch.block(block, Node(row, [joined]), crop=False)
+    # A draft vocabulary's logits are spread over whole rows, whose room is held from the start.
+    blank = Node(_FLOAT * geometry.vocabulary * run.outputs, role="input")
+    return sketch.finish(hidden, *[blank] * ("nextn.d2t" in block.tensors), crop=True)
 
 
 def _same(node: Node, *others: Node) -> Node:
@@ -124,14 +128,14 @@ class _Sketch:
         self.rows = self.run.outputs
         return Node(self.floats(self.geometry.width), [node, self.output_ids])
 
-    def finish(self, hidden: Node, *, crop: bool) -> tuple[int, int]:
+    def finish(self, hidden: Node, *others: Node, crop: bool) -> tuple[int, int]:
         hidden = _same(hidden)
         hidden.is_output = True
         if crop:
             hidden = self.cropped(hidden)
         if OUTPUT in self.geometry.rotated:
             hidden = _turned(_same(hidden))
-        self.graph.expand(Node(self.floats(self.geometry.vocabulary), [hidden]))
+        self.graph.expand(Node(self.floats(self.geometry.vocabulary), [hidden, *others]))
         return self.graph.buffers(on_card=self.run.on_card)
 
     def feed_forward(self, block: Block, node: Node) -> Node:
