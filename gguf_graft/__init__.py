@@ -47,6 +47,8 @@ if TYPE_CHECKING:
     from gguf_graft.surgery.merge import MergeReport, merge
     from gguf_graft.surgery.repack import RepackReport, repack
     from gguf_graft.surgery.strip import StripReport, strip
+    from gguf_graft.training.lesson import TrainOptions
+    from gguf_graft.training.run import TrainReport, train
     from gguf_graft.workflows.audit import audit
     from gguf_graft.workflows.bundle.card import Credits
     from gguf_graft.workflows.bundle.pack import PackReport, pack
@@ -99,6 +101,8 @@ __all__ = [
     "ServerError",
     "StripReport",
     "Subject",
+    "TrainOptions",
+    "TrainReport",
     "TuneReport",
     "Workload",
     "audit",
@@ -139,6 +143,7 @@ __all__ = [
     "service_text",
     "start_worker",
     "strip",
+    "train",
     "tune",
 ]
 
@@ -180,6 +185,8 @@ _MODULES = {
     "surgery.merge": ["MergeReport", "merge"],
     "surgery.repack": ["RepackReport", "repack"],
     "surgery.strip": ["StripReport", "strip"],
+    "training.lesson": ["TrainOptions"],
+    "training.run": ["TrainReport", "train"],
     "workflows.audit": ["audit"],
     "workflows.bundle.card": ["Credits"],
     "workflows.bundle.pack": ["PackReport", "pack"],

@@ -8,18 +8,20 @@ import pytest
 import gguf_graft
 
 PACKAGE = Path(gguf_graft.__file__).parent
-BASE = {"__version__", "assets", "errors", "findings"}
+BASE = {"__version__", "assets", "errors", "extras", "findings"}
 BELOW = {
     "assets": set(),
     "errors": set(),
+    "extras": {"errors"},
     "findings": set(),
     "format": BASE,
     "storage": BASE | {"format"},
     "surgery": BASE | {"format", "storage"},
     "runtime": BASE | {"format", "storage"},
     "measure": BASE | {"format", "storage", "runtime"},
+    "training": BASE | {"format", "storage", "surgery", "runtime", "measure"},
     "workflows": BASE | {"format", "storage", "surgery", "runtime", "measure"},
-    "cli": BASE | {"format", "storage", "surgery", "runtime", "measure", "workflows"},
+    "cli": BASE | {"format", "storage", "surgery", "runtime", "measure", "training", "workflows"},
 }
 
 

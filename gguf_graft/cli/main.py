@@ -22,6 +22,7 @@ from gguf_graft.cli import (
     output,
     publish,
     serve,
+    train,
 )
 from gguf_graft.errors import CheckFailed, GraftError
 
@@ -62,6 +63,7 @@ def build_app() -> typer.Typer:
     app.callback(invoke_without_command=True)(_root)
     # One `module.register(app)` for each command module, in the order of --help.
     heads.register(app)
+    train.register(app)
     files.register(app)
     convert.register(app)
     fork.register(app)

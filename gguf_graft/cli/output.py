@@ -89,6 +89,12 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def print_json(result: object) -> None:
     """Print the command's one JSON object."""
     global _json_printed
@@ -113,14 +119,19 @@ def print_error(kind: str, message: str, hint: str, as_json: bool) -> None:
 def progress(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, int], None]]:
     """Yield `update(done, total)`: a bar on a terminal, otherwise a line every ten seconds."""
     if not sys.stderr.isatty():
-        last = time.monotonic()
+        began = last = time.monotonic()
+        first: int | None = None  # a resumed job does not begin at 0
 
         def log(done: int, total: int) -> None:
-            nonlocal last
+            nonlocal first, last
+            first = done if first is None else first
             if time.monotonic() - last >= _LOG_INTERVAL:
                 last = time.monotonic()
                 amounts = (size(done), size(total)) if in_bytes else (done, total)
-                note("{}: {} of {}".format(label, *amounts))
+                text = "{}: {} of {}".format(label, *amounts)
+                if first < done < total:
+                    text += f", {duration((last - began) * (total - done) / (done - first))} left"
+                note(text)
 
         yield log
         return

@@ -33,6 +33,16 @@ class Drafts:
     def acceptance(self) -> float | None:
         return self.accepted / self.drafted if self.drafted else None
 
+    def tokens_a_round(self, replies: int, length: int) -> float:
+        """What one pass of the model gives, with drafts of `length`.
+
+        A reply's first token comes with its prompt. Drafts past its end count as accepted, but
+        give nothing.
+        """
+        tokens = self.generated - replies
+        rounds = max(tokens - self.accepted, self.drafted / length)
+        return tokens / rounds if rounds > 0 else 1.0
+
     def failure(self) -> Failure | None:
         """For a server that should be drafting."""
         if not self.drafted:

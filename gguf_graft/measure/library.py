@@ -1,30 +1,16 @@
 """Running llama-cpp-python on a build's libraries, in a child that may crash without us."""
 
-import json
 import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-import psutil
-
-import gguf_graft
 from gguf_graft.errors import ServerError
 from gguf_graft.runtime import machine
 from gguf_graft.runtime.builds import Build
 from gguf_graft.runtime.diagnosis import diagnose
-from gguf_graft.runtime.programs import child
+from gguf_graft.runtime.jobs import Events, run_in_child
 from gguf_graft.runtime.settings import ServeSettings
-
-# The current folder must not shadow the build's bindings, which PYTHONPATH names.
-_START = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
-    "from gguf_graft.measure.worker import main; main(sys.argv[2])"
-)
 
 
 @dataclass(frozen=True)
@@ -40,45 +26,49 @@ class Margin:
     other_probability: float
 
 
-def run_job(
-    settings: ServeSettings, build: Build, job: str, arguments: Mapping[str, object]
-) -> Iterator[dict[str, Any]]:
-    """The events of one of the jobs in `worker`, as they happen."""
+def require_library(build: Build) -> None:
     if not any(build.bin_dir.glob("*llama.*")):
         raise ServerError(
             f"{build.bin_dir} has no shared libllama for the bindings to load",
             "Use a build from `graft build-fork`.",
         )
-    given = settings.given("-t", "--threads") or os.environ.get("LLAMA_ARG_THREADS", "")
-    cores = min(machine.usable_cores(), psutil.cpu_count(logical=False) or 1)
+
+
+def library_failure(build: Build, log: str, code: int) -> ServerError:
+    """Why a child that used the build's bindings died."""
+    if "No module named 'llama_cpp'" in log or "undefined symbol" in log:
+        return ServerError(
+            f"{build.bin_dir} has no llama-cpp-python that matches its libraries",
+            "Use a build of the pinned source, from `graft build-fork`.",
+        )
+    return diagnose("llama-cpp-python", log, code)
+
+
+def thread_count(given: str | None = None) -> int:
+    """As llama-server chooses it."""
+    given = given or os.environ.get("LLAMA_ARG_THREADS", "")
+    return int(given) if given.isdecimal() and int(given) else machine.physical_cores()
+
+
+def run_job(
+    settings: ServeSettings, build: Build, job: str, arguments: Mapping[str, object]
+) -> Events:
+    """The events of one of the jobs in `worker`, as they happen."""
+    require_library(build)
     layers = settings.given("-ngl", "--gpu-layers", "--n-gpu-layers") or ""
     engine = {
         "model": str(settings.model),
         "key_type": settings.given("-ctk", "--cache-type-k") or settings.serving.cache_type,
         "value_type": settings.given("-ctv", "--cache-type-v") or settings.serving.cache_type,
-        "threads": int(given) if given.isdecimal() and int(given) else cores,
+        "threads": thread_count(settings.given("-t", "--threads")),
         "gpu_layers": int(layers) if layers.isdecimal() else -1,
     }
-    env = build.environment(invariant=settings.invariant)
-    with tempfile.TemporaryDirectory() as scratch:
-        request, log = Path(scratch, "job.json"), Path(scratch, "log")
-        request.write_text(json.dumps({"job": job, "engine": engine, "arguments": arguments}))
-        root = Path(gguf_graft.__file__).parent.parent
-        command = [sys.executable, "-c", _START, str(root), str(request)]
-        with (
-            log.open("wb") as errors,
-            child(command, env=env, stdout=subprocess.PIPE, stderr=errors) as process,
-        ):
-            yield from map(json.loads, process.stdout or ())
-            code = process.wait()
-        if code != 0:
-            text = log.read_text(errors="replace")
-            if "No module named 'llama_cpp'" in text or "undefined symbol" in text:
-                raise ServerError(
-                    f"{build.bin_dir} has no llama-cpp-python that matches its libraries",
-                    "Use a build of the pinned source, from `graft build-fork`.",
-                )
-            raise diagnose("llama-cpp-python", text, code)
+    yield from run_in_child(
+        "gguf_graft.measure.worker",
+        {"job": job, "engine": engine, "arguments": arguments},
+        build.environment(invariant=settings.invariant),
+        partial(library_failure, build),
+    )
 
 
 def replay_margin(

@@ -1,13 +1,10 @@
-"""The jobs that run in the child process. Each reports as lines of JSON on stdout."""
+"""The jobs that run in the child process."""
 
-import json
-import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import cycle, islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +13,7 @@ from gguf_graft.measure import forcing
 from gguf_graft.measure.bits import compare_bits
 from gguf_graft.measure.decoder import MAX_WIDTH, Decoder, Engine, Logits
 from gguf_graft.measure.prompts import filler
-
-Events = Iterator[dict[str, Any]]
+from gguf_graft.runtime.jobs import Events
 
 _PASSES = 3  # all are compared; the first, which warms up, is not timed
 _SETTLING = 3  # nor are a pass's first batches, in which llama.cpp and CUDA make their graphs
@@ -121,8 +117,7 @@ def _with_rollbacks(
     return np.stack([*rows, decoder.logits()]), times
 
 
-def main(request_path: str) -> None:
-    request = json.loads(Path(request_path).read_bytes())
+def main(job: str, engine: dict[str, Any], arguments: dict[str, Any]) -> Events:
     jobs: dict[str, Callable[..., Events]] = {
         "margin": margin,
         "numerics": numerics,
@@ -130,8 +125,4 @@ def main(request_path: str) -> None:
         "record": forcing.record,
         "compare": forcing.compare,
     }
-    with os.fdopen(os.dup(1), "w") as events:
-        os.dup2(2, 1)  # whatever the library prints belongs in the log
-        engine = Engine(**request["engine"], vocab_only=request["job"] == "tokenize")
-        for event in jobs[request["job"]](engine, **request["arguments"]):
-            print(json.dumps(event), file=events, flush=True)
+    return jobs[job](Engine(**engine, vocab_only=job == "tokenize"), **arguments)

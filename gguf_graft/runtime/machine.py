@@ -68,6 +68,11 @@ def usable_cores(root: Path = Path("/")) -> int:
     return min(limits)
 
 
+def physical_cores() -> int:
+    """The usable cores that are not a second thread of another."""
+    return min(usable_cores(), psutil.cpu_count(logical=False) or 1)
+
+
 def usable_memory(root: Path = Path("/")) -> int:
     """Bytes that are free, within the limit of every control group around this process."""
     limits = [
