@@ -17,6 +17,7 @@ from gguf_graft.storage.layout import Conversion, Layout, Margins, rewrite
 from gguf_graft.storage.model import SPLIT_PREFIX
 from gguf_graft.storage.writer import Progress, Target
 from gguf_graft.surgery import health, layers, provenance, rotation, vocabulary
+from gguf_graft.surgery.architectures import has_shared_layout
 from gguf_graft.surgery.donors import open_donor
 from gguf_graft.surgery.head import (
     EMBED_TOKENS,
@@ -107,12 +108,12 @@ def _head_keys(donor: Model, rotated: bool) -> Metadata:
             provenance.TOKEN_CHECKSUMS, ValueType.UINT32, found.checksums, donor.order
         )
         more.append(checksums)
-    return keys.updated(*more, provenance.version_field(donor))
+    return keys.updated(*more, provenance.version_field(donor), *provenance.training_fields(donor))
 
 
 def _sidecar_keys(donor: Model) -> Metadata:
     own = donor.metadata.without(prefix=provenance.PREFIX).without(prefix=SPLIT_PREFIX)
-    origin = _provenance(donor, provenance.tool("extract"))
+    origin = [*_provenance(donor, provenance.tool("extract")), *provenance.training_fields(donor)]
     return own.updated(*_head_counts(donor), *origin, provenance.version_field(donor))
 
 
@@ -121,6 +122,11 @@ def _sidecar_tensors(donor: Model) -> list[Tensor]:
         raise InputError(
             f"a sidecar needs all of a GGUF's keys and its tokenizer, and {donor.label} is not one",
             "Leave out --sidecar and merge the head, or make a GGUF first with `graft convert`.",
+        )
+    if has_shared_layout(donor.architecture):
+        raise InputError(
+            f"llama.cpp cannot load the {donor.architecture} head of {donor.label} as a sidecar",
+            "Leave out --sidecar, and merge the head.",
         )
     if "token_embd.weight" not in donor.tensors:
         message = f"a sidecar needs token_embd.weight, which {donor.label} does not have"

@@ -233,6 +233,11 @@ def test_the_record_of_training_goes_where_the_head_does(tmp_path, save, round_t
     merged = round_trip(save(trunk()), save(shared_head(trunk(), IDS, TRAINED))).output
     assert graft.inspect(merged).training == TRAINING
     assert "model Outline; tokens 12,000; command graft train\n" in command("inspect", merged).out
+    assert graft.inspect(graft.extract(merged, tmp_path / "h.gguf").output).training == TRAINING
+    assert graft.inspect(take_apart(open_model(merged), tmp_path).head).training == TRAINING
+    assert command("extract", merged, tmp_path / "s.gguf", "--sidecar").refused("as a sidecar")
+    sidecar = graft.extract(save(model(head=1, keys=TRAINED)), tmp_path / "s.gguf", sidecar=True)
+    assert graft.inspect(sidecar.output).training == TRAINING
     untrained = save(shared_head(trunk()))
     swapped = graft.merge(merged, untrained, tmp_path / "swapped.gguf", replace=True).output
     assert "graft.training" not in values(swapped)
