@@ -4,7 +4,7 @@
     python -m tools.bench_engine speed served       # some sections
 
 It builds both for this machine unless --fork and --stock name finished builds. The models are
-random weights in the 27B's shape, and Sapling; they need 65 GB of disk.
+random weights in the 27B's shape, Sapling, and SmolLM2 from the Hub; they need 80 GB of disk.
 Exit 1: a target is missed. Exit 2: a section could not run; the others still do.
 """
 
@@ -19,7 +19,17 @@ from gguf_graft.errors import GraftError
 from gguf_graft.runtime.builds import Build, open_build
 from gguf_graft.runtime.fork import TARGETS, build_fork
 from tools.bench_surgery import hardware
-from tools.engine import accuracy, bandwidth, invariance, memory, operations, ordinary, speed
+from tools.engine import (
+    accuracy,
+    bandwidth,
+    invariance,
+    memory,
+    operations,
+    ordinary,
+    smollm2,
+    speed,
+    training,
+)
 from tools.engine.lab import ROOT, Lab, Report
 
 Section = Callable[[Lab, Report], None]
@@ -27,6 +37,10 @@ ANYWHERE: dict[str, Section] = {
     "accuracy": accuracy.measure,
     "invariance": invariance.measure,
     "identity": invariance.identity,
+    "smollm2-rounds": smollm2.rounds,
+    "smollm2-served": smollm2.served,
+    "smollm2-identity": smollm2.identity,
+    "tuning": training.tuning,
 }
 ON_GPU: dict[str, Section] = {
     "speed": speed.single_stream,
@@ -35,6 +49,7 @@ ON_GPU: dict[str, Section] = {
     "ordinary": ordinary.measure,
     "memory": memory.measure,
     "bandwidth": bandwidth.measure,
+    "training": training.footprint,
     **ANYWHERE,
     "operations": operations.measure,
     "operations-mode-off": partial(operations.measure, invariant=False),
@@ -45,7 +60,17 @@ ON_CPU: dict[str, Section] = {
     "ordinary": partial(ordinary.measure, plan=ordinary.ON_CPU),
     **ANYWHERE,
 }
-FORK_ONLY = {"memory", "bandwidth", "operations", "operations-mode-off", "sanitizer"}
+FORK_ONLY = {
+    "memory",
+    "bandwidth",
+    "operations",
+    "operations-mode-off",
+    "sanitizer",
+    "smollm2-rounds",
+    "smollm2-identity",
+    "tuning",
+    "training",
+}
 
 
 def obtain(path: Path | None, *, cpu: bool, stock: bool) -> Build:

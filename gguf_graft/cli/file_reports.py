@@ -76,7 +76,8 @@ def _overview(report: InspectReport) -> Iterator[tuple[str, object]]:
         yield "rotation", "none"
     yield from report.provenance.items()
     if report.training:
-        facts = (_fact(*fact) for fact in report.training.items() if fact[0] != "version")
+        known = report.training.items()
+        facts = (_fact(k, value) for k, value in known if k != "version" and value is not None)
         yield "training", "; ".join(facts)
 
 

@@ -13,7 +13,7 @@ from gguf_graft.storage import Model, Tensor
 from gguf_graft.storage.plan import Span
 from gguf_graft.storage.source import Source
 from gguf_graft.surgery import health
-from gguf_graft.surgery.head import EMBED_TOKENS, SHARED_HEAD
+from gguf_graft.surgery.head import DRAFT_VOCABULARY, EMBED_TOKENS, SHARED_HEAD
 
 PARTS = ("trunk", "embeddings", "output", "head", "vision", "audio", "buffers")
 
@@ -85,6 +85,7 @@ def _item(tensor: Tensor, model: Model) -> Item:
     module, _, leaf = name.rpartition(".")
     scaled = model.tensors.get(f"{module}.weight") if leaf in ("scale", "input_scale") else None
     is_scale = scaled is not None and scaled.type.name in ("NVFP4", "F8_E4M3")
+    is_weight = not (is_scale or part == "buffers" or name.endswith(DRAFT_VOCABULARY))
     return Item(
         name,
         part,
@@ -92,7 +93,7 @@ def _item(tensor: Tensor, model: Model) -> Item:
         tensor.elements,
         Span(tensor.source, tensor.start, tensor.size),
         Floats.of(tensor.type, model.order),
-        weights=0 if is_scale or part == "buffers" else tensor.elements,
+        weights=tensor.elements if is_weight else 0,
         repeated=model.head.has_trunk and (EMBED_TOKENS in name or SHARED_HEAD in name),
     )
 

@@ -239,7 +239,7 @@ def merge(
         tensors, dropped = loadable(donor, with_tables(donor, [EMBED_TOKENS] * embed_tokens))
         keys, layer_findings = layers.grown(bare, donor)
         findings += compatibility.check(bare, donor, tensors) + layer_findings + dropped
-        findings += [*health.type_findings(bare), *health.head_findings(donor)]
+        findings += [*donor.findings, *health.type_findings(bare), *health.head_findings(donor)]
 
     def report(plan: MergePlan | None, hashes: Sequence[str] = ()) -> MergeReport:
         path, suits = target.path if target else None, plan is not None

@@ -26,8 +26,9 @@ from gguf_graft.training.ranks import Ranks
 from gguf_graft.training.team import Team
 from gguf_graft.training.work import Work
 
-_STEPS = 4000  # that a run aims at, within these tokens a step
+_STEPS, _LEAST_STEPS = 4000, 600  # that a run aims at, within these tokens a step
 _STEP_TOKENS = (1024, 32_768)
+_BUSY_CARD = 1e11  # tokens times parameters
 _CHECKPOINT_SECONDS = 15
 _CHECKPOINT_SHARE = 0.05  # of the time, at most
 
@@ -44,6 +45,8 @@ def learn(
 ) -> Events:
     """Learn until `deadline` or the last epoch, and leave the head as `work.donor`."""
     torch.set_num_threads(plan.threads)
+    # cuDNN compiles its attention anew for each length of batch, which takes longer than a step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     on_card = plan.on_card and torch.cuda.is_available()
     if plan.on_card and not on_card:
         yield {"note": "This PyTorch cannot use the card, so the head learns on the CPU"}
@@ -78,8 +81,7 @@ def _steps(
 ) -> Events:
     """The run is as far along as the clock or the count of `tokens` says, whichever is ahead."""
     team, progress = learner.team, learner.progress
-    least, most = _STEP_TOKENS
-    own_share = max(min(tokens / _STEPS, most) / team.ranks.count, least)
+    own_share = _step_tokens(tokens, lesson.shape.parameters, team)
     parts = math.ceil(own_share / plan.batch)
     random = np.random.default_rng([lesson.seed, team.ranks.rank, progress.steps])
     source = _ahead(learner, batches(rows, int(own_share / parts), lesson.context, random))
@@ -103,6 +105,14 @@ def _steps(
             pause = max(_CHECKPOINT_SECONDS, (time.time() - saving) / _CHECKPOINT_SHARE)
             next_save = time.time() + pause
         yield {"done": progress.done}
+
+
+def _step_tokens(tokens: float, parameters: int, team: Team) -> float:
+    """This process's share of a step. A card spends a small head's short steps on launches."""
+    least, most = _STEP_TOKENS
+    busy = _BUSY_CARD / parameters if team.device.type == "cuda" else 0
+    each = tokens / team.ranks.count
+    return max(min(each / _STEPS, most / team.ranks.count), min(busy, each / _LEAST_STEPS), least)
 
 
 def _ahead(learner: Learner, source: Iterator[Batch]) -> Iterator[tuple[int, Staged]]:

@@ -61,7 +61,7 @@ def skipped(outcome) -> dict[str, bool]:
 
 def test_list_and_show(command):
     names = [row["name"] for row in command("recipe", "list", "--json").json["recipes"]]
-    assert names == ["bonsai-2", "bonsai-2-fat", "sapling"]
+    assert names == ["bonsai-2", "bonsai-2-fat", "sapling", "smollm2"]
     shown = command("recipe", "show", "Bonsai-2").out
     assert "@65f27a86966957c534ea6ad12149286e01ca7cc0/" in shown
     assert "1e33c571a5ce7a9a3e42474d66192923d5a6d77da7fb3a22986dc809522b5685" in shown
