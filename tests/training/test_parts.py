@@ -1,7 +1,9 @@
 """The pieces of training that need no engine."""
 
+import shutil
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -198,3 +200,15 @@ def test_a_folder_of_the_users_is_not_taken_for_work(tmp_path):
     with pytest.raises(OutputError, match="not graft's"):
         Work(tmp_path).opened(Purpose("m", "p", None, 512), 0).__enter__()
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_unfinished_work_of_version_1_resumes(tmp_path):
+    sample = Path(__file__).parents[1] / "samples/training/work-v1"
+    work = Work(shutil.copytree(sample, tmp_path / "work"))
+    with work.opened(Purpose("model", "prompts", None, 512), 0) as clock:
+        assert clock.earlier == 42
+    rows = read_rows(work.folder, Ranks())
+    assert [(row.prompt, len(row.tokens), row.states.sum()) for row in rows] == [
+        ([0, 1], 3, 36),
+        ([0, 1], 5, 100),
+    ]
