@@ -9,14 +9,14 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gguf_graft import errors
 from gguf_graft.runtime.programs import child
 
-Events = Generator[dict[str, Any], None, None]
+Events = Iterator[dict[str, Any]]
 
 # The current folder must not shadow a build's bindings, which PYTHONPATH names.
 _START = (
@@ -30,7 +30,7 @@ def run_in_child(
     request: Mapping[str, object],
     env: Mapping[str, str],
     explain: Callable[[str, int], errors.GraftError],
-) -> Events:
+) -> Generator[dict[str, Any], None, None]:
     """The events of `module.main(**request)`, as they happen.
 
     A GraftError there is raised here. Of any other end, `explain` gets the log and the exit code.

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguf_graft.errors import InputError
-from gguf_graft.findings import Finding
+from gguf_graft.findings import Finding, Severity
 
 Norms = Mapping[str, NDArray[Any]]
 
@@ -48,7 +48,7 @@ def shifted_once(norms: Norms, from_mlx: bool, label: str) -> tuple[Norms, list[
                 f"the head's norms already include the +1, as in an MLX conversion ({evidence}), "
                 "so it is not added again"
             )
-            severity = "note" if from_mlx else "warning"
+            severity: Severity = "note" if from_mlx else "warning"
             return norms, [Finding(severity, "norms-already-shifted", label, message)]
     if dissenter not in ("", _WITNESS):
         evidence += f", but that of {dissenter} is {wide[dissenter].mean():+.2f}"

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gguf_graft.format.fields import Field, Metadata, ValueType
 from gguf_graft.format.header import Header, TensorInfo, padded
-from gguf_graft.format.types import BY_NAME, F16, F32, FILE_TYPE_KEY, FILE_TYPES
+from gguf_graft.format.types import BY_NAME, F16, F32, FILE_TYPE_KEY, FILE_TYPES, TensorType
 from gguf_graft.storage import Model, open_model
 from gguf_graft.storage.layout import rewrite
 from gguf_graft.storage.plan import Plan
@@ -27,10 +29,10 @@ def write_donor(
 ) -> None:
     """The head alone, under the keys that `model` would have with it."""
     block, order = model.head.trunk_blocks, model.order
-    tensors = [
-        (f"{name}.weight", *((F32, array) if array.ndim == 1 else (F16, array.astype(np.float16))))
-        for name, array in weights.items()
-    ]
+    tensors: list[tuple[str, TensorType, NDArray[Any]]] = []
+    for name, array in weights.items():
+        kind, stored = (F32, array) if array.ndim == 1 else (F16, array.astype(np.float16))
+        tensors.append((f"{name}.weight", kind, stored))
     if vocabulary is not None:
         tensors.append((DRAFT_VOCABULARY, BY_NAME["I32"], vocabulary))
     rows, parts, offset = [], [], 0

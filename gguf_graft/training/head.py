@@ -59,7 +59,7 @@ class Head:
 
     def _rotated(self, x: Tensor, turns: tuple[Tensor, Tensor]) -> Tensor:
         half, (cos, sin) = self.shape.rope_size // 2, turns
-        low, high, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
+        low, high, rest = torch.split(x, [half, half, x.shape[-1] - 2 * half], dim=-1)
         return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
 
     def _attend(
@@ -72,12 +72,16 @@ class Head:
     ) -> Tensor:
         """Adds this step's keys and values to the lists, and attends to those that are `seen`."""
         shape = self.shape
-        query = self._times("attn_q", x).unflatten(-1, (shape.heads, -1))
+
+        def by_head(name: str, heads: int) -> Tensor:
+            return torch.unflatten(self._times(name, x), -1, (heads, -1))
+
+        query = by_head("attn_q", shape.heads)
         query, gate = query[..., : shape.key_size], query[..., shape.key_size :]
         query = self._rotated(self._norm("attn_q_norm", query), turns)
-        key = self._times("attn_k", x).unflatten(-1, (shape.kv_heads, -1))
+        key = by_head("attn_k", shape.kv_heads)
         keys.append(self._rotated(self._norm("attn_k_norm", key), turns))
-        values.append(self._times("attn_v", x).unflatten(-1, (shape.kv_heads, -1)))
+        values.append(by_head("attn_v", shape.kv_heads))
 
         def for_each_head(parts: list[Tensor]) -> Tensor:
             shared = torch.cat(parts, dim=1).repeat_interleave(shape.heads // shape.kv_heads, dim=2)

@@ -49,12 +49,12 @@ class Learner:
 
         counts = tables.token_counts(rows, lesson.shape.vocabulary, replies_only=True).to(device)
         team.add_up([counts])
-        self.vocabulary = start and weights.draft_tokens(start)
-        if self.vocabulary is None or len(self.vocabulary) != lesson.draft_vocabulary:
+        vocabulary = weights.draft_tokens(start) if start else None
+        if vocabulary is None or len(vocabulary) != lesson.draft_vocabulary:
             ends = [f"tokenizer.ggml.{kind}_token_id" for kind in ("eos", "eot")]
             always = [token for key in ends for token in model.metadata.integers(key)]
-            self.vocabulary = tables.commonest(counts, lesson.draft_vocabulary, always)
-        self.progress = Progress()
+            vocabulary = tables.commonest(counts, lesson.draft_vocabulary, always)
+        self.progress, self.vocabulary = Progress(), vocabulary
         self.was_damaged = team.ranks.leads and work.checkpoint.exists() and not self._restore()
         self.progress, self.vocabulary = team.leaders((self.progress, self.vocabulary))
         team.follow(self.optimizer.state.values())

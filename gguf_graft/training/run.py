@@ -97,7 +97,7 @@ def train(
 
     began = time.time()
     hashes = [file.sha256 for file in model_files(Path(trunk.label), "model", observer)]
-    origin = first and cache.key([source.identity or source.size for source in first.sources])
+    origin = cache.key([file.identity or file.size for file in first.sources]) if first else None
     purpose = Purpose(cache.key(hashes), cache.key(texts), origin, lesson.draft_vocabulary)
     with folder.opened(purpose, ranks.rank) as clock:
         clock.count(time.time() - began)

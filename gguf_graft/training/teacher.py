@@ -103,7 +103,7 @@ class _Lane:
             while self.written < tokens and not stop.is_set():
                 self._step()
         finally:
-            for slot in self._slots:
+            for slot in self._slots.tolist():
                 self._keep(slot)
 
     def _step(self) -> None:

@@ -74,7 +74,9 @@ def head_names(donor: Model, shape: HeadShape) -> dict[str, str]:
 def draft_tokens(donor: Model) -> Tokens | None:
     """The short vocabulary of the head in `donor`, if it has one."""
     tensor = draft_vocabulary.listing(head_tensors(donor))
-    return tensor and np.sort(np.frombuffer(tensor.read(), f"{donor.order}i4").astype(np.int32))
+    if tensor is None:
+        return None
+    return np.sort(np.frombuffer(tensor.read(), f"{donor.order}i4").astype(np.int32))
 
 
 def _tensor(model: Model, name: str) -> Tensor:
