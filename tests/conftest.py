@@ -13,9 +13,11 @@ import pytest
 
 from gguf_graft import assets
 from gguf_graft.cli.main import run
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.fork import build_fork
+from gguf_graft.engine.builds import Build
+from gguf_graft.engine.fork import build_fork
 from gguf_graft.storage import open_model
+
+pytest_plugins = ["tests.machine_fixtures", "tests.server_fixtures"]
 
 # llama.cpp's threads spin while they wait, and crawl when the cores are shared.
 os.environ.setdefault("LLAMA_ARG_THREADS", "1")

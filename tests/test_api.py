@@ -9,11 +9,11 @@ import gguf_graft
 
 
 def test_every_public_name_is_what_a_type_checker_is_told():
-    tree = ast.parse(Path(gguf_graft.__file__).read_text("utf-8"))
+    tree = ast.parse(Path(gguf_graft.__file__).with_suffix(".pyi").read_text("utf-8"))
     declared = {
-        alias.name: node.module
+        alias.name: f"gguf_graft.{node.module}"
         for node in ast.walk(tree)
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("gguf_graft.")
+        if isinstance(node, ast.ImportFrom)
         for alias in node.names
     }
     assert {name: getattr(gguf_graft, name).__module__ for name in gguf_graft.__all__} == declared

@@ -1,63 +1,25 @@
-"""Imports go one way, and only the command line knows about terminals."""
+"""The contracts in pyproject.toml can fail. `lint-imports` holds the package to them."""
 
-import ast
+import shutil
+import subprocess
 from pathlib import Path
 
-import pytest
+from gguf_graft.host.programs import find_program
 
-import gguf_graft
-
-PACKAGE = Path(gguf_graft.__file__).parent
-BASE = {"__version__", "assets", "errors", "extras", "findings"}
-BELOW = {
-    "assets": set(),
-    "errors": set(),
-    "extras": {"errors"},
-    "findings": set(),
-    "format": BASE,
-    "storage": BASE | {"format"},
-    "surgery": BASE | {"format", "storage"},
-    "runtime": BASE | {"format", "storage"},
-    "measure": BASE | {"format", "storage", "runtime"},
-    "training": BASE | {"format", "storage", "surgery", "runtime", "measure"},
-    "workflows": BASE | {"format", "storage", "surgery", "runtime", "measure"},
-    "cli": BASE | {"format", "storage", "surgery", "runtime", "measure", "training", "workflows"},
+ROOT = Path(__file__).parents[1]
+WRONG = {
+    "host/cache.py": "from gguf_graft.surgery import merge",
+    "storage/source.py": "from .hub import open_address",
+    "engine/fork.py": "import rich.table",
+    "serving/server.py": "import torch",
 }
 
 
-def violations(layer: str, source: str) -> set[str]:
-    names = set()
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names |= {alias.name for alias in node.names}
-        elif isinstance(node, ast.ImportFrom):
-            names |= {f"{'.' * node.level}{node.module}.{alias.name}" for alias in node.names}
-
-    def forbidden(top: str, second: str = "", *_: str) -> bool:
-        if top == "gguf_graft":
-            return second not in BELOW[layer] | {layer, ""}
-        return not top or (top in ("typer", "click", "rich") and layer != "cli")
-
-    return {name for name in names if forbidden(*name.split("."))}
-
-
-def test_imports_go_one_way():
-    found = {}
-    for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if not layer.startswith("__") and (bad := violations(layer, path.read_text("utf-8"))):
-            found[path.name] = bad
-    assert not found
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        "from gguf_graft.surgery import merge",
-        "from gguf_graft import merge",
-        "import rich.table",
-        "from ..cli import x",
-    ],
-)
-def test_a_wrong_import_is_caught(line):
-    assert violations("runtime", f"def later():\n    {line}")
+def test_each_wrong_import_is_caught(tmp_path):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    package = shutil.copytree(ROOT / "gguf_graft", tmp_path / "gguf_graft")
+    for name, line in WRONG.items():
+        with (package / name).open("a") as file:
+            file.write(f"def later():\n    {line}\n")
+    done = subprocess.run([find_program("lint-imports")], cwd=tmp_path, capture_output=True)
+    assert done.returncode == 1 and b"0 kept, 4 broken" in done.stdout

@@ -15,9 +15,9 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from gguf_graft.engine.builds import Build, open_build
+from gguf_graft.engine.fork import TARGETS, build_fork
 from gguf_graft.errors import GraftError
-from gguf_graft.runtime.builds import Build, open_build
-from gguf_graft.runtime.fork import TARGETS, build_fork
 from tools.bench_surgery import hardware
 from tools.engine import (
     accuracy,

@@ -25,16 +25,16 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.errors import GraftError
-from gguf_graft.measure.subject import Hardware
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.builds import Build, open_build
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.documents import encode_json
-from gguf_graft.runtime.memory.buffers import MIB, Footprint, reported_buffers
-from gguf_graft.runtime.memory.fit import find_budget
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import ServeSettings, serve_settings
+from gguf_graft.host import machine
+from gguf_graft.results.subject import Hardware
+from gguf_graft.serving.client import Client
+from gguf_graft.serving.memory.buffers import MIB, Footprint, reported_buffers
+from gguf_graft.serving.memory.fit import find_budget
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import ServeSettings, serve_settings
+from gguf_graft.storage.documents import encode_json
 from tools.server_log import REPLIED, read_log
 
 Row = dict[str, Any]

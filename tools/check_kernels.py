@@ -15,10 +15,11 @@ from itertools import product
 from pathlib import Path
 
 from gguf_graft import assets
-from gguf_graft.runtime import cuda, machine
-from gguf_graft.runtime.observer import SILENT
-from gguf_graft.runtime.patches import apply_series, read_series
-from gguf_graft.runtime.sources import fetch_source
+from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.patches import apply_series, read_series
+from gguf_graft.engine.sources import fetch_source
+from gguf_graft.host import machine
+from gguf_graft.progress import SILENT
 from tools.engine.lab import ROOT, Report
 
 TARGET = "86"

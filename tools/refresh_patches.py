@@ -11,11 +11,11 @@ import tempfile
 from pathlib import Path
 
 from gguf_graft import assets
+from gguf_graft.engine.patches import read_series
+from gguf_graft.engine.sources import fetch_source
+from gguf_graft.engine.trees import sync_tree
 from gguf_graft.errors import CheckFailed, GraftError, InputError
-from gguf_graft.runtime import programs
-from gguf_graft.runtime.patches import read_series
-from gguf_graft.runtime.sources import fetch_source
-from gguf_graft.runtime.trees import sync_tree
+from gguf_graft.host import programs
 
 BASE = "upstream"
 COMMITTER = ("-c", "user.name=graft maintainers", "-c", "user.email=maintainers@graft.invalid")

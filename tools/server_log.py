@@ -5,7 +5,7 @@ A thread of its own writes that log, so a reply can arrive before the lines that
 
 import time
 
-from gguf_graft.runtime.server import Server
+from gguf_graft.serving.server import Server
 
 LOADED = "model loaded"
 REPLIED = "total time ="

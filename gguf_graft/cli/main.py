@@ -11,18 +11,18 @@ from typing import Annotated, NoReturn
 import typer
 
 from gguf_graft import __version__
-from gguf_graft.cli import (
+from gguf_graft.cli import output
+from gguf_graft.cli.commands import (
+    build,
     convert,
     demo,
     files,
-    fork,
     heads,
     measure,
-    operate,
-    output,
-    publish,
+    release,
     serve,
     train,
+    upkeep,
 )
 from gguf_graft.errors import CheckFailed, GraftError
 
@@ -66,12 +66,12 @@ def build_app() -> typer.Typer:
     train.register(app)
     files.register(app)
     convert.register(app)
-    fork.register(app)
+    build.register(app)
     serve.register(app)
     demo.register(app)
     measure.register(app)
-    operate.register(app)
-    publish.register(app)
+    upkeep.register(app)
+    release.register(app)
     return app
 
 

@@ -13,8 +13,8 @@ from gguf_graft.cli import output
 from gguf_graft.errors import InputError
 
 if TYPE_CHECKING:
-    from gguf_graft.measure.results import Measured, Result
-    from gguf_graft.measure.subject import Subject
+    from gguf_graft.results.files import Measured, Result
+    from gguf_graft.results.subject import Subject
 
 ResultOption = Annotated[
     Path | None,
@@ -36,7 +36,7 @@ class Saver:
 
     def __post_init__(self) -> None:
         if self.path:
-            from gguf_graft.measure.results import check_result_path
+            from gguf_graft.results.files import check_result_path
 
             check_result_path(self.path, self.force)
         elif self.label:
@@ -44,14 +44,14 @@ class Saver:
 
     def save(self, kind: str, report: Measured, subject: Callable[[], Subject]) -> None:
         """Save `report`, passed or not. `subject` hashes the model, so it is called only then."""
-        from gguf_graft.measure.results import result_of
+        from gguf_graft.results.files import result_of
 
         self.keep(lambda typed: result_of(kind, report, subject(), label=self.label, command=typed))
 
     def keep(self, result: Callable[[list[str]], Result]) -> None:
         """Save what `result` makes of the command line."""
         if self.path:
-            from gguf_graft.measure.results import save_result
+            from gguf_graft.results.files import save_result
 
             save_result(result(output.command_line()), self.path, force=self.force)
             output.note(f"Saved the result in {self.path}")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from gguf_graft.cli import output
-from gguf_graft.runtime.observer import Observer
+from gguf_graft.progress import Observer
 
 
 class Watcher(Observer):

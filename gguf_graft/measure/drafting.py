@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gguf_graft.measure.verdict import Failure
-from gguf_graft.runtime.client import Client
+from gguf_graft.findings import Failure
+from gguf_graft.serving.client import Client
 
 # A working head gets its first token right at half of the steps or more.
 _DEAD_BELOW = 0.1

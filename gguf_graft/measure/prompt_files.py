@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from gguf_graft.errors import InputError
-from gguf_graft.measure.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, read_records
-from gguf_graft.runtime.documents import read_text
+from gguf_graft.storage.documents import read_text
+from gguf_graft.storage.records import JSON_SUFFIXES, TABLE_SUFFIXES, Record, read_records
 
 _NAMES = ("prompt", "prompts", "question", "problem", "instruction", "text", "content", "input")
 _HINT = "Give one prompt a line, or JSON Lines or CSV with a `prompt` column."

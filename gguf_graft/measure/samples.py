@@ -8,7 +8,7 @@ from typing import Any
 
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import NO_THINKING
-from gguf_graft.runtime.client import Client
+from gguf_graft.serving.client import Client
 
 GREEDY: Mapping[str, object] = {"temperature": 0, **NO_THINKING}
 

@@ -7,8 +7,8 @@ from itertools import cycle
 from gguf_graft.errors import InputError, ServerError
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import LONG_LENGTHS, NO_THINKING, filler, questions
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.observer import Observer
+from gguf_graft.progress import Observer
+from gguf_graft.serving.client import Client
 
 _LONG_EVERY = 5
 _SLACK = 16  # the context that a draft needs beyond the reply

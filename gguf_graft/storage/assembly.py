@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from gguf_graft.progress import Progress
 from gguf_graft.storage.checksums import SUMS, encode_sums
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import LocalSource
-from gguf_graft.storage.writer import Progress, write
+from gguf_graft.storage.writer import write
 
 
 class Assembly:

@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
+from gguf_graft.progress import Progress
 from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import TransferError
-from gguf_graft.storage.writer import Progress, sha256_of
+from gguf_graft.storage.writer import sha256_of
 
 SUMS = "SHA256SUMS"
 

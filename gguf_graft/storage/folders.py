@@ -9,8 +9,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 from gguf_graft.errors import InputError
+from gguf_graft.storage.locations import open_source as open_file
 from gguf_graft.storage.source import LocalSource, Location, NotFound, Source, is_address
-from gguf_graft.storage.source import open_source as open_file
 
 _LARGEST_DOCUMENT = 256 << 20
 _HUB_PAGE = re.compile(

@@ -22,7 +22,8 @@ from gguf_graft.format.header import (
 )
 from gguf_graft.format.heads import ARCHITECTURE_KEY, HeadLocation, locate_head
 from gguf_graft.format.types import OLD_PQ2_0, Q2_0, TensorType, tensor_type
-from gguf_graft.storage.source import Location, Source, open_source
+from gguf_graft.storage.locations import open_source
+from gguf_graft.storage.source import Location, Source
 
 SHARD_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 SPLIT_PREFIX = "split."

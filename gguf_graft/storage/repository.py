@@ -14,9 +14,10 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
 from gguf_graft.errors import GraftError, InputError, OutputError
+from gguf_graft.progress import Progress
 from gguf_graft.storage.hub import HubFile
 from gguf_graft.storage.source import NotFound, TransferError, Unavailable
-from gguf_graft.storage.writer import Progress, check_space
+from gguf_graft.storage.writer import check_space
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 

@@ -107,12 +107,3 @@ def is_address(location: Location) -> bool:
         and bool(_ADDRESS.match(location))
         and not os.path.lexists(location)
     )
-
-
-def open_source(location: Location) -> Source:
-    """A path, an hf:// address, a Hub link or a plain URL."""
-    if is_address(location):
-        from gguf_graft.storage.hub import open_address
-
-        return open_address(str(location))
-    return LocalSource(Path(location))

@@ -12,12 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gguf_graft.errors import OutputError
+from gguf_graft.progress import Progress
 from gguf_graft.storage.plan import Plan, Span, size_of
 from gguf_graft.storage.source import Location, Source, is_address
 from gguf_graft.storage.staging import StagedFile, check_target
-
-Progress = Callable[[int, int], None]
-"""Called with the bytes done so far and the bytes in all."""
 
 _HASH_BACKLOG = 16
 

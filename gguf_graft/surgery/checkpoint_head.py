@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
-from gguf_graft.format import values
+from gguf_graft.format import schemes, values
 from gguf_graft.format.fields import Field, Metadata, Value, ValueType
 from gguf_graft.format.header import DAMAGED, alignment_of
 from gguf_graft.format.heads import MARKER
@@ -26,7 +26,7 @@ from gguf_graft.storage.layout import Layout
 from gguf_graft.storage.model import read_shard
 from gguf_graft.storage.plan import Plan, PlannedSource, Span
 from gguf_graft.storage.source import Source, TransferError
-from gguf_graft.surgery import provenance, schemes, vocabulary
+from gguf_graft.surgery import provenance, vocabulary
 from gguf_graft.surgery.norm_shift import shifted_once
 from gguf_graft.surgery.qwen_checkpoint import TABLES, Config, Module, head_prefix, table_name
 

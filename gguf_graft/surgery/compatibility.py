@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import ARCHITECTURES
 from gguf_graft.format.heads import ARCHITECTURE_KEY, split_name
 from gguf_graft.storage import Model, Tensor
 from gguf_graft.surgery import draft_vocabulary, layers, rotation, shared_layout, vocabulary
-from gguf_graft.surgery.architectures import ARCHITECTURES
 from gguf_graft.surgery.head import EMBED_TOKENS, SHARED_HEAD
 
 # These decide the shapes of a head's tensors.

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
+from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Model, Tensor, open_model
-from gguf_graft.storage.writer import Progress
 from gguf_graft.surgery import rotation
 from gguf_graft.surgery.distance import Distance, measure
 from gguf_graft.surgery.inspect import TensorSummary

@@ -6,7 +6,8 @@ from gguf_graft.errors import InputError
 from gguf_graft.storage import Location, Model, open_model
 from gguf_graft.storage.checkpoint import CONFIG, SUFFIXES
 from gguf_graft.storage.folders import Folder
-from gguf_graft.storage.source import TransferError, is_address, open_source
+from gguf_graft.storage.locations import open_source
+from gguf_graft.storage.source import TransferError, is_address
 
 
 def open_donor(location: Location) -> Model:
@@ -31,6 +32,6 @@ def open_donor(location: Location) -> Model:
     if (config := folder.find(CONFIG)) is None:
         raise refusal
 
-    from gguf_graft.surgery.checkpoint_head import open_checkpoint_head  # numpy is slow to import
+    from gguf_graft.surgery.checkpoint_head import open_checkpoint_head
 
     return open_checkpoint_head(folder, name, config)

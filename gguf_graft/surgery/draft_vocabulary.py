@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import ARCHITECTURES
 from gguf_graft.format.fields import ByteOrder
 from gguf_graft.format.heads import split_name
 from gguf_graft.format.types import BY_NAME
@@ -15,7 +16,6 @@ from gguf_graft.storage import Model, Tensor
 from gguf_graft.storage.layout import Rows
 from gguf_graft.storage.plan import Plan
 from gguf_graft.surgery import rotation
-from gguf_graft.surgery.architectures import ARCHITECTURES
 from gguf_graft.surgery.head import (
     DRAFT_VOCABULARY,
     SHARED_HEAD,

@@ -12,11 +12,12 @@ from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.format.fields import Field, Value, to_text
 from gguf_graft.format.header import ALIGNMENT_KEY, MAX_HEADER_BYTES, alignment_of
+from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Model, open_model
 from gguf_graft.storage.layout import rewrite
 from gguf_graft.storage.model import SPLIT_PREFIX
 from gguf_graft.storage.source import LocalSource
-from gguf_graft.storage.writer import Progress, Target
+from gguf_graft.storage.writer import Target
 from gguf_graft.surgery import provenance
 from gguf_graft.surgery.assignments import assigned
 from gguf_graft.surgery.keys import KeyChange, key_changes

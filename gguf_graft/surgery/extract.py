@@ -8,16 +8,17 @@ from pathlib import Path
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import has_shared_layout
 from gguf_graft.format.fields import Field, Metadata, Value, ValueType
 from gguf_graft.format.header import alignment_of
 from gguf_graft.format.heads import ARCHITECTURE_KEY, split_name
 from gguf_graft.format.types import FILE_TYPE_KEY, FILE_TYPES
+from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Model, Tensor
 from gguf_graft.storage.layout import Conversion, Layout, Margins, rewrite
 from gguf_graft.storage.model import SPLIT_PREFIX
-from gguf_graft.storage.writer import Progress, Target
+from gguf_graft.storage.writer import Target
 from gguf_graft.surgery import health, layers, provenance, rotation, vocabulary
-from gguf_graft.surgery.architectures import has_shared_layout
 from gguf_graft.surgery.donors import open_donor
 from gguf_graft.surgery.head import (
     EMBED_TOKENS,
@@ -207,7 +208,7 @@ def extract(
 
     conversions: Mapping[str, Conversion] = {}
     if quant:
-        from gguf_graft.surgery.requantize import requantized  # numpy is slow to import
+        from gguf_graft.surgery.requantize import requantized
 
         conversions, notes = requantized(model, tensors, quant)
         findings += notes

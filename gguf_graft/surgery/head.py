@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import ARCHITECTURES
 from gguf_graft.format.heads import ARCHITECTURE_KEY, MARKER, split_name
 from gguf_graft.storage import Model, Tensor
 from gguf_graft.storage.model import SHARD_NAME
 from gguf_graft.surgery import provenance, rotation
-from gguf_graft.surgery.architectures import ARCHITECTURES
 
 EMBED_TOKENS = "nextn.embed_tokens"
 SHARED_HEAD = "nextn.shared_head_head"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Sequence
 
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import has_shared_layout
 from gguf_graft.format.fields import Field, Metadata, Scalar, ValueType
 from gguf_graft.format.heads import ARCHITECTURE_KEY
 from gguf_graft.storage import Model
 from gguf_graft.surgery import provenance, rotation
-from gguf_graft.surgery.architectures import has_shared_layout
 
 BLOCK_COUNT = "block_count"
 HEAD_COUNT = "nextn_predict_layers"

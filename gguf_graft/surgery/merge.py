@@ -11,11 +11,12 @@ from gguf_graft.findings import Finding
 from gguf_graft.format.fields import Field, Metadata, Value, ValueType
 from gguf_graft.format.header import Header
 from gguf_graft.format.heads import split_name
+from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Model, Tensor, open_model
 from gguf_graft.storage.layout import Layout, Margins
 from gguf_graft.storage.model import SPLIT_PREFIX, read_shard
 from gguf_graft.storage.plan import HashSlot, Plan, PlannedSource
-from gguf_graft.storage.writer import Progress, Target, check_space
+from gguf_graft.storage.writer import Target, check_space
 from gguf_graft.surgery import (
     compatibility,
     draft_vocabulary,

@@ -20,9 +20,10 @@ from gguf_graft.format.types import (
     TERNARY,
     TensorType,
 )
+from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Tensor, open_model
 from gguf_graft.storage.layout import Conversion, rewrite
-from gguf_graft.storage.writer import Progress, Target
+from gguf_graft.storage.writer import Target
 from gguf_graft.surgery import health, provenance
 
 TARGETS = {kind.name: kind for kind in (PTQ1_0, PQ2_0, Q2_0)}

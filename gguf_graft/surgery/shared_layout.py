@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import has_shared_layout
 from gguf_graft.format.heads import split_name
 from gguf_graft.storage import Model, Tensor
-from gguf_graft.surgery.architectures import has_shared_layout
 from gguf_graft.surgery.head import DRAFT_VOCABULARY, EMBED_TOKENS, SHARED_HEAD
 
 _NORMS = ("nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm", "attn_norm", "ffn_norm")

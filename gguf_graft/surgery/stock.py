@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import ARCHITECTURES
 from gguf_graft.format.fields import Metadata
 from gguf_graft.format.heads import ARCHITECTURE_KEY, MARKER, split_name
 from gguf_graft.format.types import PQ2_0, PTQ1_0, Q2_0
 from gguf_graft.storage import Tensor
 from gguf_graft.surgery import rotation
-from gguf_graft.surgery.architectures import ARCHITECTURES
 from gguf_graft.surgery.head import DRAFT_VOCABULARY, EMBED_TOKENS
 
 NEEDS_FORK = "needs-fork"

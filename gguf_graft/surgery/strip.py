@@ -10,12 +10,13 @@ from pathlib import Path
 
 from gguf_graft.errors import CheckFailed, InputError
 from gguf_graft.findings import Finding
+from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Model, open_model
 from gguf_graft.storage.layout import Layout, Margins
 from gguf_graft.storage.model import SHARD_NAME, shard_name
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import Source
-from gguf_graft.storage.writer import Progress, Target, sha256_of, write
+from gguf_graft.storage.writer import Target, sha256_of, write
 from gguf_graft.surgery import health, layers, provenance
 from gguf_graft.surgery.head import head_tensors, require_head
 from gguf_graft.surgery.provenance import TrunkFile, TrunkLayout

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from gguf_graft.errors import InputError
 from gguf_graft.format.types import FILE_TYPE_KEY
+from gguf_graft.progress import Progress
 from gguf_graft.storage import Model, open_model
 from gguf_graft.storage.layout import Layout
 from gguf_graft.storage.plan import Plan, Span
-from gguf_graft.storage.writer import Progress, Target, sha256_of
+from gguf_graft.storage.writer import Target, sha256_of
 from gguf_graft.surgery import draft_vocabulary, provenance, rotation
 from gguf_graft.surgery.edit import edit
 from gguf_graft.surgery.extract import extract

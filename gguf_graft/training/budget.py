@@ -7,11 +7,11 @@ import shutil
 from dataclasses import dataclass
 
 from gguf_graft.errors import InputError, OutputError
-from gguf_graft.measure.library import thread_count
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.machine import Card
-from gguf_graft.runtime.memory.geometry import OUTPUT, TABLE, Geometry
-from gguf_graft.runtime.observer import Observer
+from gguf_graft.host import machine
+from gguf_graft.host.machine import Card
+from gguf_graft.measure.bindings.library import thread_count
+from gguf_graft.progress import Observer
+from gguf_graft.serving.memory.geometry import OUTPUT, TABLE, Geometry
 from gguf_graft.storage import Model
 from gguf_graft.training.lesson import Lesson, TrainOptions
 from gguf_graft.training.prompting import ROW

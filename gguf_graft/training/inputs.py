@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 
 from gguf_graft.errors import InputError
-from gguf_graft.runtime.memory.geometry import TABLE
-from gguf_graft.runtime.observer import Observer
+from gguf_graft.progress import Observer
+from gguf_graft.serving.memory.geometry import TABLE
 from gguf_graft.storage import Location, Model, open_model
 from gguf_graft.storage.source import is_address
 from gguf_graft.surgery.donors import open_donor

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from gguf_graft.errors import InputError
-from gguf_graft.runtime.jobs import Events
+from gguf_graft.host.jobs import Events
 from gguf_graft.storage import open_model
 from gguf_graft.training.batches import Batch, batches
 from gguf_graft.training.budget import Learning

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.client import Client, ServerRefusal
-from gguf_graft.runtime.observer import Observer
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.progress import Observer
+from gguf_graft.serving.client import Client, ServerRefusal
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 from gguf_graft.storage import Model
 
 TEMPLATE_KEY = "tokenizer.chat_template"

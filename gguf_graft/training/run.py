@@ -13,23 +13,23 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from gguf_graft.engine.builds import Build
+from gguf_graft.engine.diagnosis import diagnose
+from gguf_graft.engine.fork import choose_build
 from gguf_graft.errors import GraftError, InputError
 from gguf_graft.extras import require_extra
 from gguf_graft.findings import Finding
-from gguf_graft.measure.library import library_failure, require_library
+from gguf_graft.host import cache
+from gguf_graft.host.jobs import run_in_child
+from gguf_graft.measure.bindings.library import library_failure, require_library
 from gguf_graft.measure.prompt_files import read_prompts
-from gguf_graft.measure.subject import Hardware, model_files
-from gguf_graft.runtime import cache
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.diagnosis import diagnose
-from gguf_graft.runtime.fork import choose_build
-from gguf_graft.runtime.jobs import run_in_child
-from gguf_graft.runtime.observer import SILENT, Observer
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.results.subject import Hardware, model_files
 from gguf_graft.storage import Location, Model
 from gguf_graft.storage.writer import Target
 from gguf_graft.surgery.extract import extract
 from gguf_graft.surgery.head import donor_name
-from gguf_graft.training import corpus, export, inputs, worker
+from gguf_graft.training import child, corpus, export, inputs
 from gguf_graft.training.budget import Budget, Learning, Schedule, Writing
 from gguf_graft.training.lesson import Lesson, TrainOptions
 from gguf_graft.training.prompting import Prompting, read_prompting
@@ -255,10 +255,10 @@ class _Run:
         """Run a phase in a child, and give its last event."""
 
         def explain(log: str, code: int) -> GraftError:
-            if code == worker.STOPPED:
+            if code == child.STOPPED:
                 raise KeyboardInterrupt
             if code == -getattr(signal, "SIGKILL", 9):
-                return worker.out_of_memory(phase)
+                return child.out_of_memory(phase)
             if phase == "writing":
                 return library_failure(self._build, log, code)
             return diagnose("PyTorch", log, code, "The same command resumes.")
@@ -270,7 +270,7 @@ class _Run:
         event: dict[str, Any] = {}
         noted = time.time()
         self._observer.progress(label, 0, _PROGRESS_STEPS)
-        with closing(run_in_child(worker.__name__, whole, env, explain)) as events:
+        with closing(run_in_child(child.__name__, whole, env, explain)) as events:
             for event in events:
                 if "note" in event:
                     self._observer.note(event["note"])

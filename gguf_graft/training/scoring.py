@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf_graft.engine.builds import Build
 from gguf_graft.measure.drafting import Drafts
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.observer import Observer
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.progress import Observer
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 from gguf_graft.surgery.merge import merge
 from gguf_graft.training.budget import DRAFTS
 

@@ -6,13 +6,11 @@ import math
 from dataclasses import dataclass
 
 from gguf_graft.errors import InputError
-from gguf_graft.runtime.memory.geometry import Geometry
+from gguf_graft.format.architectures import ARCHITECTURES, has_shared_layout
+from gguf_graft.serving.memory.geometry import Geometry
 from gguf_graft.storage import Model
-from gguf_graft.surgery.architectures import ARCHITECTURES
 
-# Of the heads that upstream defines, this one is a dense block too. Its queries carry a gate.
-_GATED = "qwen35"
-TRAINABLE = sorted([_GATED, *(n for n, rules in ARCHITECTURES.items() if rules.layout == "shared")])
+TRAINABLE = [name for name, rules in ARCHITECTURES.items() if rules.trainable]
 
 _WIDEST_FFN = 4  # times the model's width
 _SHORT_VOCABULARY = (16_384, 32_768)
@@ -21,6 +19,7 @@ _SHORT_VOCABULARY = (16_384, 32_768)
 @dataclass(frozen=True)
 class HeadShape:
     gated: bool
+    """Upstream's layout for qwen35, whose queries carry a gate; else the shared one."""
     width: int
     ffn: int
     heads: int
@@ -41,7 +40,7 @@ class HeadShape:
                 hint += " For this one, take the base model's head with `graft merge`."
             message = f"graft cannot train a head for {model.label}, a {model.architecture} model"
             raise InputError(message, hint)
-        sizes, gated = Geometry(model), model.architecture == _GATED
+        sizes, gated = Geometry(model), not has_shared_layout(model.architecture)
         ffn = max(model.metadata.integers(model.key("feed_forward_length")), default=0)
         if not gated:
             ffn = min(ffn or 3 * sizes.width, _WIDEST_FFN * sizes.width)

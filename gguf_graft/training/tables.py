@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gguf_graft.runtime.memory.geometry import TABLE
+from gguf_graft.serving.memory.geometry import TABLE
 from gguf_graft.storage import Model
 from gguf_graft.training import weights
 from gguf_graft.training.budget import TABLE_ON_CARD

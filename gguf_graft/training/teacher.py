@@ -20,8 +20,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguf_graft.errors import InputError
-from gguf_graft.measure.decoder import Engine, llama
-from gguf_graft.runtime.jobs import Events
+from gguf_graft.host.jobs import Events
+from gguf_graft.measure.bindings.decoder import Engine, llama
 from gguf_graft.training.budget import Writing
 from gguf_graft.training.corpus import Row, write_shard
 from gguf_graft.training.prompting import Frame, Prompting

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gguf_graft.errors import InputError
 from gguf_graft.format import values
-from gguf_graft.runtime.memory.geometry import OUTPUT, TABLE
+from gguf_graft.serving.memory.geometry import OUTPUT, TABLE
 from gguf_graft.storage import Model, Tensor
 from gguf_graft.surgery import draft_vocabulary, rotation
 from gguf_graft.surgery.head import head_tensors

@@ -13,7 +13,7 @@ from typing import IO
 import filelock
 
 from gguf_graft.errors import InputError, OutputError
-from gguf_graft.runtime.documents import encode_json, parse_json, read_document
+from gguf_graft.storage.documents import encode_json, parse_json, read_document
 
 WORK_VERSION = 1
 SHARDS = "[0-9]*-*.npz"

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+from gguf_graft.engine.builds import Build
+from gguf_graft.findings import Failure
 from gguf_graft.measure.checks.suite import Checklist, CheckReport, check_url
-from gguf_graft.measure.verdict import Failure, Setup
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.settings import ServeSettings
-from gguf_graft.workflows.serving import serve
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.results.subject import Setup
+from gguf_graft.serving.settings import ServeSettings
+from gguf_graft.workflows.launch import serve
 
 
 def check_model(

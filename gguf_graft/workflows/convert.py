@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gguf_graft.engine import converters
+from gguf_graft.engine.builds import Build
+from gguf_graft.engine.fork import choose_build
+from gguf_graft.engine.sources import fetch_source
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.format.types import OLD_PQ2_0, TERNARY
-from gguf_graft.runtime import converters
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.fork import choose_build
-from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.sources import fetch_source
+from gguf_graft.progress import SILENT, Observer, in_megabytes
 from gguf_graft.storage import Location, Model, open_model, repository
 from gguf_graft.storage.checkpoint import CONFIG, SUFFIXES
 from gguf_graft.storage.folders import Folder
@@ -26,7 +26,6 @@ from gguf_graft.storage.staging import check_target
 from gguf_graft.storage.writer import Target, check_space
 from gguf_graft.surgery import provenance
 from gguf_graft.workflows.converter_input import ConverterInput
-from gguf_graft.workflows.steps import in_megabytes
 
 
 @dataclass(frozen=True)

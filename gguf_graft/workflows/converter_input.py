@@ -15,10 +15,10 @@ from typing import Any
 from gguf_graft.errors import InputError
 from gguf_graft.format.header import DAMAGED, INCOMPLETE
 from gguf_graft.format.safetensors import read_entries, refuse_pointer
-from gguf_graft.runtime.documents import read_text
-from gguf_graft.runtime.observer import Observer
+from gguf_graft.progress import Observer
 from gguf_graft.storage import repository
 from gguf_graft.storage.checkpoint import CONFIG, INDEX, SUFFIXES, Document, read_json
+from gguf_graft.storage.documents import read_text
 from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.hub import HubFile, parse_address
 from gguf_graft.storage.source import LocalSource, Location

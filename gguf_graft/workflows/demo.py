@@ -4,16 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf_graft.engine.builds import Build
+from gguf_graft.engine.fork import build_fork, choose_build
+from gguf_graft.host import cache
 from gguf_graft.measure.drafting import Drafts
-from gguf_graft.measure.identity import IdentityReport, check_identity
-from gguf_graft.measure.probe import ProbeReport, Workload, ask, probe
-from gguf_graft.runtime import cache
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.fork import build_fork, choose_build
-from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.measure.identity.comparison import IdentityReport, check_identity
+from gguf_graft.measure.probe.speed import ProbeReport, Workload, probe
+from gguf_graft.measure.samples import ask
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.serving.settings import serve_settings
+from gguf_graft.workflows.launch import serve
 from gguf_graft.workflows.recipe import RecipeRun, StepResult
-from gguf_graft.workflows.serving import serve
 
 QUESTION = "Write a Python function. Return True if the graph is connected."
 

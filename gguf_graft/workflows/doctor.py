@@ -10,20 +10,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.builds import Build, open_build
+from gguf_graft.engine.cached import list_builds
+from gguf_graft.engine.fork import find_build
 from gguf_graft.errors import BuildError, GraftError, ServerError
-from gguf_graft.measure.verdict import REPORT_VERSION, Failure
-from gguf_graft.runtime import cache, cuda, machine
-from gguf_graft.runtime.builds import Build, open_build
-from gguf_graft.runtime.fork import find_build
-from gguf_graft.runtime.inventory import list_builds
-from gguf_graft.runtime.memory.fit import mib
-from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.programs import capture, find_program, telling_line
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import ServeSettings, serve_settings
+from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.host import cache, machine
+from gguf_graft.host.programs import capture, find_program, telling_line
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.serving.memory.fit import mib
+from gguf_graft.serving.needs import needs_of
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.storage import Location
 from gguf_graft.surgery.stock import describe, ways_out
-from gguf_graft.workflows.serving import fit, needs_of
+from gguf_graft.workflows.launch import fit
 
 Health = Literal["ok", "warning", "error"]
 

@@ -6,24 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gguf_graft.engine import converters
 from gguf_graft.errors import CheckFailed, InputError, OutputError
 from gguf_graft.findings import Finding
 from gguf_graft.format.plain import jsonable
-from gguf_graft.runtime import cache, converters
-from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.recipes import (
-    Convert,
-    Fingerprint,
-    Verify,
-    load_recipe,
-    recipe_path,
-    sources_of,
-)
-from gguf_graft.storage.source import Location, is_address, open_source
+from gguf_graft.host import cache
+from gguf_graft.progress import SILENT, Observer, Progress, in_megabytes
+from gguf_graft.recipe.catalog import load_recipe, recipe_path
+from gguf_graft.recipe.schema import Convert, Fingerprint, Verify, sources_of
+from gguf_graft.storage.locations import open_source
+from gguf_graft.storage.source import Location, is_address
 from gguf_graft.storage.staging import check_target, staged_size
-from gguf_graft.storage.writer import Progress, check_space
+from gguf_graft.storage.writer import check_space
 from gguf_graft.surgery.strip import strip
-from gguf_graft.workflows.steps import Journal, copy, in_megabytes, perform, weights_sha256
+from gguf_graft.workflows.steps import Journal, copy, perform, weights_sha256
 
 _UNVERIFIED = ".unverified"
 

@@ -9,13 +9,14 @@ from typing import Literal
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
-from gguf_graft.runtime.documents import encode_json, parse_json, read_document
-from gguf_graft.runtime.observer import Observer
-from gguf_graft.runtime.recipes import Edit, Extract, Fetch, Fingerprint, Merge, Repack
+from gguf_graft.progress import Progress
+from gguf_graft.recipe.schema import Edit, Extract, Fetch, Fingerprint, Merge, Repack
 from gguf_graft.storage import open_model
+from gguf_graft.storage.documents import encode_json, parse_json, read_document
+from gguf_graft.storage.locations import open_source
 from gguf_graft.storage.plan import Plan, Span
-from gguf_graft.storage.source import Location, open_source
-from gguf_graft.storage.writer import Progress, Target, write
+from gguf_graft.storage.source import Location
+from gguf_graft.storage.writer import Target, write
 from gguf_graft.surgery.edit import edit
 from gguf_graft.surgery.extract import extract
 from gguf_graft.surgery.merge import merge
@@ -59,7 +60,7 @@ def perform(
                 progress=progress,
             ).findings
         case Repack():
-            from gguf_graft.surgery.repack import repack  # numpy is slow to import
+            from gguf_graft.surgery.repack import repack
 
             model = files[step.model]
             return repack(model, output, to=step.to, force=True, progress=progress).findings
@@ -84,10 +85,6 @@ def weights_sha256(path: Path) -> str:
         for chunk in tensor.source.stream(tensor.start, tensor.size):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def in_megabytes(observer: Observer, label: str) -> Progress:
-    return lambda done, total: observer.progress(f"{label} (MB)", done // 10**6, total // 10**6)
 
 
 def copy(location: Location, output: Path, progress: Progress | None = None) -> None:

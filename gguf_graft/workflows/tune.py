@@ -5,17 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError, ServerError
+from gguf_graft.findings import REPORT_VERSION, Failure
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import EDIT_PROMPT, PROBE_PROMPTS
-from gguf_graft.measure.results import Figure
 from gguf_graft.measure.samples import Sample, Spread, ask
-from gguf_graft.measure.verdict import REPORT_VERSION, Failure, Setup
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import MAX_INVARIANT_DRAFT, ServeSettings
-from gguf_graft.runtime.tunings import Drafting, remember
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.results.files import Figure
+from gguf_graft.results.subject import Setup
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
+from gguf_graft.serving.tunings import Drafting, remember
 
 PROMPTS = (*PROBE_PROMPTS.values(), EDIT_PROMPT)
 LENGTHS = range(1, MAX_INVARIANT_DRAFT + 1)

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from gguf_graft.runtime.builds import open_build
+from gguf_graft.engine.builds import open_build
 from tools.engine.lab import Lab
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gguf_graft.runtime import machine
+from gguf_graft.host import machine
 
 PLAIN = ("Q4_0", "Q5_0", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS")
 REPACKED = ("Q4_0 repacked", "Q2_K repacked", "Q4_K repacked")

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from gguf_graft.errors import ServerError
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 from tests.engine.drafters import DRAFTERS
 from tools.server_log import REPLIED, read_log
 from tools.tiny_models import FAMILIES, rotated

@@ -3,8 +3,8 @@
 import pytest
 
 from gguf_graft import assets
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 
 # Raising any token turns the shortlist off, and by this much it changes no logit.
 WHOLE_VOCABULARY = [[5, 1e-30]]

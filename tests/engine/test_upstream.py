@@ -8,10 +8,10 @@ import subprocess
 import numpy as np
 import pytest
 
+from gguf_graft.engine.fork import TARGETS, build_fork
 from gguf_graft.format import ternary
 from gguf_graft.format.types import BY_NAME
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.fork import TARGETS, build_fork
+from gguf_graft.host import machine
 from tools.engine.lab import run_tool
 from tools.engine.operations import TARGET, backend_ops
 

@@ -11,14 +11,15 @@ import numpy as np
 import pytest
 
 from gguf_graft import assets
-from gguf_graft.measure import fidelity, forcing
-from gguf_graft.measure.divergence import Mean, Quantiles, kl_divergence, log_probabilities
-from gguf_graft.measure.library import run_job
-from gguf_graft.measure.results import load_result
-from gguf_graft.runtime.fork import portable_cpu_libraries
-from gguf_graft.runtime.patches import read_series
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.engine.fork import portable_cpu_libraries
+from gguf_graft.engine.patches import read_series
+from gguf_graft.measure.bindings.library import run_job
+from gguf_graft.measure.fidelity import forcing
+from gguf_graft.measure.fidelity import report as fidelity
+from gguf_graft.measure.fidelity.divergence import Mean, Quantiles, kl_divergence, log_probabilities
+from gguf_graft.results.files import load_result
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 from tests import builders, smollm2
 from tests.builders import DONOR, TRUNK, sha256
 from tests.perplexity import assert_agreement
@@ -95,7 +96,7 @@ def test_a_long_text_in_any_encoding_is_tokenised_as_a_whole_one(fork, tmp_path)
     path.write_bytes(codecs.BOM_UTF16_LE + long.replace("\n", "\r\n").encode("utf-16-le"))
     job = {"text": str(path), "tokens": str(tokens), "most": None}
     job["encoding"] = fidelity.Reading(path).encoding()
-    list(run_job(serve_settings(TRUNK), fork, "tokenize", job))
+    list(run_job(serve_settings(TRUNK), fork, f"{forcing.__name__}:tokenize", job))
     with start_server(serve_settings(TRUNK, ctx=256), fork) as server:
         whole = server.client.post("/tokenize", {"content": long})["tokens"]
     assert np.fromfile(tokens, np.int32).tolist() == whole

@@ -8,15 +8,15 @@ import pytest
 from pydantic import TypeAdapter
 
 from gguf_graft.cli.output import jsonable
+from gguf_graft.engine.builds import MANIFEST, read_manifest
 from gguf_graft.errors import InputError
+from gguf_graft.measure.bindings.numerics import NumericsReport
 from gguf_graft.measure.checks.suite import CheckReport
-from gguf_graft.measure.identity import IdentityReport
-from gguf_graft.measure.numerics import NumericsReport
-from gguf_graft.measure.probe import ProbeReport
-from gguf_graft.measure.saved_runs import load_run
-from gguf_graft.runtime.builds import MANIFEST, read_manifest
-from gguf_graft.runtime.memory.fit import FitReport
-from gguf_graft.runtime.recipes import load_recipe
+from gguf_graft.measure.identity.comparison import IdentityReport
+from gguf_graft.measure.identity.saved_runs import load_run
+from gguf_graft.measure.probe.speed import ProbeReport
+from gguf_graft.recipe.catalog import load_recipe
+from gguf_graft.serving.memory.fit import FitReport
 from gguf_graft.workflows.doctor import DoctorReport
 from gguf_graft.workflows.tune import TuneReport
 

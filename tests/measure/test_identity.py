@@ -8,9 +8,9 @@ from gguf_graft.errors import InputError
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import questions
 from gguf_graft.measure.transcripts import Case, Reply, has_answer, make_cases
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.serving.client import Client
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 
 DONOR = assets.SAPLING_DONOR
 FEW = ("--prompts", 4, "--tokens", 24)

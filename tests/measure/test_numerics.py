@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from gguf_graft import assets
-from gguf_graft.measure.bits import BitDifference, compare_bits
-from gguf_graft.measure.numerics import check_numerics
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.measure.bindings.bits import BitDifference, compare_bits
+from gguf_graft.measure.bindings.numerics import check_numerics
+from gguf_graft.serving.settings import serve_settings
 
 DONOR, TRUNK = assets.SAPLING_DONOR, assets.SAPLING_TRUNK
 

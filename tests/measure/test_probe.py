@@ -5,7 +5,7 @@ import pytest
 
 from gguf_graft import assets
 from gguf_graft.measure.drafting import Drafts
-from gguf_graft.measure.results import load_result
+from gguf_graft.results.files import load_result
 
 DONOR = assets.SAPLING_DONOR
 SHORT = ("--runs", 1, "--tokens", 48)

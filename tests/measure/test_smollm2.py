@@ -2,7 +2,7 @@
 
 import pytest
 
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.serving.settings import serve_settings
 from tests import smollm2
 from tools.bench_fit import compare
 

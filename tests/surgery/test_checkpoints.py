@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import gguf_graft as graft
+from gguf_graft.engine.sources import fetch_source
 from gguf_graft.format.header import FIRST_READ
-from gguf_graft.runtime.sources import fetch_source
 from gguf_graft.storage import open_model
 from gguf_graft.surgery.donors import open_donor
 from tests.builders import TRUNK, codes, listing, tensor_bytes, values

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gguf_graft as graft
-from gguf_graft.runtime.server import start_server
+from gguf_graft.serving.server import start_server
 from tests.builders import DONOR, TRUNK, sapling_head, tensor_bytes
 from tools.server_log import REPLIED, read_log
 from tools.tiny_models import (

@@ -4,10 +4,10 @@ import re
 import subprocess
 
 import gguf_graft as graft
-from gguf_graft.runtime.server import start_server
+from gguf_graft.format.architectures import ARCHITECTURES, has_shared_layout
+from gguf_graft.serving.server import start_server
 from gguf_graft.storage import open_model
 from gguf_graft.surgery import shared_layout
-from gguf_graft.surgery.architectures import ARCHITECTURES, has_shared_layout
 from gguf_graft.surgery.layers import PER_LAYER
 from tests import builders, smollm2
 from tests.builders import DONOR, TRUNK, sha256

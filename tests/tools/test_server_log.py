@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from gguf_graft import assets
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 from tools import server_log
 from tools.server_log import LOADED, REPLIED, read_log
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from gguf_graft.measure.library import library_failure
-from gguf_graft.runtime.jobs import run_in_child
+from gguf_graft.host.jobs import run_in_child
+from gguf_graft.measure.bindings.library import library_failure
 
 
 @pytest.fixture

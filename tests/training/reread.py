@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gguf_graft.measure.decoder import Engine, llama
+from gguf_graft.measure.bindings.decoder import Engine, llama
 
 
 def main(model, rows):

@@ -11,10 +11,10 @@ import torch
 
 from gguf_graft import assets
 from gguf_graft.errors import InputError, OutputError
+from gguf_graft.host import machine
+from gguf_graft.host.machine import Card
 from gguf_graft.measure.drafting import Drafts
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.machine import Card
-from gguf_graft.runtime.observer import SILENT, Observer
+from gguf_graft.progress import SILENT, Observer
 from gguf_graft.storage import open_model
 from gguf_graft.training import loss, tables
 from gguf_graft.training.batches import batches

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from gguf_graft import assets, extras
-from gguf_graft.runtime.cache import sha256_of
+from gguf_graft.host.cache import sha256_of
 from gguf_graft.storage import open_model
 from gguf_graft.training import corpus
 from gguf_graft.training.ranks import Ranks

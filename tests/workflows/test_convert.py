@@ -14,9 +14,9 @@ import pytest
 from huggingface_hub import constants
 
 import gguf_graft as graft
-from gguf_graft.runtime import converters
-from gguf_graft.runtime.programs import capture
-from gguf_graft.runtime.sources import fetch_source
+from gguf_graft.engine import converters
+from gguf_graft.engine.sources import fetch_source
+from gguf_graft.host.programs import capture
 from gguf_graft.storage import open_model
 from gguf_graft.storage.scratch import Scratch
 from gguf_graft.storage.writer import Target

@@ -12,8 +12,9 @@ import gguf
 import pytest
 
 import gguf_graft as graft
-from gguf_graft.runtime import cache
-from gguf_graft.runtime.recipes import Fetch, Fingerprint, RecipeInput, encode_recipe, load_recipe
+from gguf_graft.host import cache
+from gguf_graft.recipe.catalog import encode_recipe, load_recipe
+from gguf_graft.recipe.schema import Fetch, Fingerprint, RecipeInput
 from gguf_graft.storage import http, open_model
 from gguf_graft.workflows.steps import JOURNAL, Journal
 from tests.builders import DONOR, TRUNK, TRUNKS, listing, opt_in, sha256, values

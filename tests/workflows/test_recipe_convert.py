@@ -7,16 +7,9 @@ from pathlib import Path
 import pytest
 
 import gguf_graft as graft
-from gguf_graft.runtime import converters
-from gguf_graft.runtime.recipes import (
-    Convert,
-    Fingerprint,
-    Merge,
-    Recipe,
-    RecipeInput,
-    Verify,
-    encode_recipe,
-)
+from gguf_graft.engine import converters
+from gguf_graft.recipe.catalog import encode_recipe
+from gguf_graft.recipe.schema import Convert, Fingerprint, Merge, Recipe, RecipeInput, Verify
 from gguf_graft.workflows.steps import JOURNAL
 from tests import hub_api, tiny_checkpoint
 from tests.builders import DONOR, TRUNK, listing, sha256

@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from gguf_graft import assets, extract
+from gguf_graft.engine.builds import Build
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.samples import Sample, Spread
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.settings import serve_settings
-from gguf_graft.runtime.tunings import Drafting, load_tuning, recall, remember
+from gguf_graft.serving.settings import serve_settings
+from gguf_graft.serving.tunings import Drafting, load_tuning, recall, remember
 from gguf_graft.workflows.tune import Trial, candidates, judge
 
 DONOR, TRUNK = assets.SAPLING_DONOR, assets.SAPLING_TRUNK
@@ -95,7 +95,7 @@ def test_the_next_best_is_taken_when_the_best_does_not_fit(fork, command, served
     remember(serve_settings(DONOR), fork, [Drafting(7), Drafting(2)])
     options = ["--server", fork.bin_dir, "--ctx", 8192, "--draft", 3, "--json"]
     room = command("fit", DONOR, *options).json["needed"]
-    monkeypatch.setattr("gguf_graft.runtime.machine.usable_memory", lambda: room)
+    monkeypatch.setattr("gguf_graft.host.machine.usable_memory", lambda: room)
     assert served(DONOR, "--ctx", 8192) == (True, 2, 0)
 
 

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from gguf_graft.measure.probe import Workload, probe
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.measure.probe.speed import Workload, probe
+from gguf_graft.serving.settings import serve_settings
 from tools.engine.lab import Lab, Report
 from tools.engine.logits import logits, mean_kl, relative_error
 from tools.sapling.export import ROTATED

@@ -8,13 +8,13 @@ from itertools import cycle, product
 from pathlib import Path
 from unittest.mock import patch
 
-from gguf_graft.measure.identity import check_identity
-from gguf_graft.measure.numerics import check_numerics
+from gguf_graft.engine.builds import Build
+from gguf_graft.host import machine
+from gguf_graft.measure.bindings.numerics import check_numerics
+from gguf_graft.measure.identity.comparison import check_identity
 from gguf_graft.measure.prompts import filler
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import MAX_INVARIANT_DRAFT, serve_settings
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, serve_settings
 from tools.engine.lab import Lab, Report
 
 KINDS = ("PTQ1_0", "PQ2_0", "Q2_0", "F16", "Q8_0", "Q4_K_M")

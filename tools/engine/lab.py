@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gguf_graft import assets, merge
-from gguf_graft.measure.results import Result, save_result
-from gguf_graft.runtime.builds import Build
+from gguf_graft.engine.builds import Build
+from gguf_graft.results.files import Result, save_result
 from tools.engine.blocks import write_blocks
 from tools.sapling.export import PLAIN, ROTATED, write_random
 from tools.sapling.shapes import BONSAI_2, Shape

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from gguf_graft.engine.builds import Build
+from gguf_graft.host import machine
 from gguf_graft.measure.prompts import filler
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.builds import Build
 from tools.engine.lab import run_module
 
 Logits = NDArray[np.float32]
@@ -39,7 +39,7 @@ def mean_kl(reference: Logits, found: Logits) -> float:
 
 
 def _child(model: str, out: str, cache: str, tokens: int, width: int, gpu_layers: int) -> None:
-    from gguf_graft.measure.decoder import MAX_WIDTH, Engine
+    from gguf_graft.measure.bindings.decoder import MAX_WIDTH, Engine
 
     window = 512  # what Sapling was trained on
     kept = min(width, MAX_WIDTH)

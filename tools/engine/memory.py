@@ -5,10 +5,10 @@
 
 from concurrent.futures import ThreadPoolExecutor, wait
 
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.memory.buffers import reported_buffers
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.host import machine
+from gguf_graft.serving.memory.buffers import reported_buffers
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 from tools.engine.lab import Lab, Report, made_up_prompt
 from tools.server_log import REPLIED, read_log
 

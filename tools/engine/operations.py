@@ -4,9 +4,10 @@ import re
 import shutil
 import subprocess
 
+from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.builds import Build
 from gguf_graft.errors import BuildError
-from gguf_graft.runtime import cuda, machine
-from gguf_graft.runtime.builds import Build
+from gguf_graft.host import machine
 from tools.engine.lab import Lab, Report
 
 TARGET = "test-backend-ops"

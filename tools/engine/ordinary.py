@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from gguf_graft.measure.bits import compare_bits
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.builds import Build
+from gguf_graft.engine.builds import Build
+from gguf_graft.host import machine
+from gguf_graft.measure.bindings.bits import compare_bits
 from tools.engine.blocks import SCALES
 from tools.engine.lab import SLICE, Lab, Report, made_up_prompt, run_module
 from tools.sapling.shapes import BONSAI_2, Shape
@@ -86,7 +86,7 @@ def measure(lab: Lab, report: Report, plan: Plan = ON_GPU) -> None:
 
 
 def _child(count: int, models: list[str]) -> None:
-    from gguf_graft.measure.decoder import Engine, llama
+    from gguf_graft.measure.bindings.decoder import Engine, llama
 
     tokens = made_up_prompt(count)
     threads = min(machine.usable_cores(), psutil.cpu_count(logical=False) or 1)

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from gguf_graft import strip
 from gguf_graft.measure.drafting import Drafts
-from gguf_graft.measure.identity import check_identity
+from gguf_graft.measure.identity.comparison import check_identity
 from gguf_graft.measure.prompts import questions
 from gguf_graft.measure.samples import GREEDY, Sample, ask
 from gguf_graft.measure.transcripts import padded_prompt
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import ServeSettings, serve_settings
+from gguf_graft.serving.client import Client
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.workflows.recipe import RecipeRun
 from tools.engine.lab import Lab, Report
 

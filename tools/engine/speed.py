@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from gguf_graft.measure.numerics import check_numerics
-from gguf_graft.measure.results import Curve, Point, make_result
-from gguf_graft.measure.subject import Subject
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import ServeSettings, serve_settings
+from gguf_graft.engine.builds import Build
+from gguf_graft.host import machine
+from gguf_graft.measure.bindings.numerics import check_numerics
+from gguf_graft.results.files import Curve, Point, make_result
+from gguf_graft.results.subject import Subject
+from gguf_graft.serving.client import Client
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import ServeSettings, serve_settings
 from tools.engine.lab import Lab, Report, made_up_prompt, run_tool
 
 SIMULATED_ACCEPTANCE = 0.7

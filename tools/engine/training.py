@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gguf_graft import assets, merge
+from gguf_graft.host import machine
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import questions
 from gguf_graft.measure.samples import ask
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.observer import Observer
-from gguf_graft.runtime.server import start_server
-from gguf_graft.runtime.settings import serve_settings
+from gguf_graft.progress import Observer
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
 from gguf_graft.training.lesson import TrainOptions
 from gguf_graft.training.run import train
 from tools.engine.lab import Lab, Report

@@ -9,7 +9,7 @@ from typing import Any
 from gguf_graft.errors import InputError, ServerError
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import NO_THINKING
-from gguf_graft.runtime.client import Client, ServerRefusal
+from gguf_graft.serving.client import Client, ServerRefusal
 
 Message = Mapping[str, object]
 Talk = str | Sequence[Message]

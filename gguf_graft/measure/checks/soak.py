@@ -11,14 +11,14 @@ from urllib.parse import urlsplit
 import psutil
 
 from gguf_graft.errors import ServerError
+from gguf_graft.host import machine
 from gguf_graft.measure.checks.chat import Answer, Chat, Failed, NotApplicable, assistant, user
 from gguf_graft.measure.checks.clients import abandon
 from gguf_graft.measure.checks.recall import inventory
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import questions
-from gguf_graft.runtime import machine
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.observer import Observer
+from gguf_graft.progress import Observer
+from gguf_graft.serving.client import Client
 
 _MIB = 1 << 20
 _FEWEST_ROUNDS = 6

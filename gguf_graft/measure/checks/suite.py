@@ -7,13 +7,14 @@ from functools import partial
 from typing import Literal
 
 from gguf_graft.errors import InputError, ServerError
+from gguf_graft.findings import REPORT_VERSION, Failure
 from gguf_graft.measure.checks import clients, protocol, recall, soak
 from gguf_graft.measure.checks.chat import Chat, Failed, NotApplicable
 from gguf_graft.measure.checks.soak import Round
-from gguf_graft.measure.results import Figure
-from gguf_graft.measure.verdict import REPORT_VERSION, Failure, Setup
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.observer import SILENT, Observer
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.results.files import Figure
+from gguf_graft.results.subject import Setup
+from gguf_graft.serving.client import Client
 
 Status = Literal["pass", "fail", "not applicable"]
 

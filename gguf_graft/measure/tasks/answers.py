@@ -14,9 +14,9 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from gguf_graft.errors import InputError, OutputError
 from gguf_graft.format.plain import jsonable
-from gguf_graft.measure.subject import Subject
 from gguf_graft.measure.tasks.problems import Problem
-from gguf_graft.runtime.documents import first_fault
+from gguf_graft.results.subject import Subject
+from gguf_graft.storage.documents import first_fault
 from gguf_graft.storage.plan import Plan
 from gguf_graft.storage.writer import write
 

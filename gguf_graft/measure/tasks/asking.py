@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gguf_graft.engine.builds import Build
 from gguf_graft.errors import GraftError, InputError, ServerError
-from gguf_graft.measure.subject import Subject
 from gguf_graft.measure.tasks.answers import (
     ANSWERS_VERSION,
     Answer,
@@ -21,11 +21,11 @@ from gguf_graft.measure.tasks.answers import (
 from gguf_graft.measure.tasks.grading import check_answers, check_libraries
 from gguf_graft.measure.tasks.problems import Problem, read_problems
 from gguf_graft.measure.tasks.scores import EvalReport, score_answers
-from gguf_graft.runtime.builds import Build
-from gguf_graft.runtime.client import Client
-from gguf_graft.runtime.observer import SILENT, Observer
-from gguf_graft.runtime.server import Server, start_server
-from gguf_graft.runtime.settings import ServeSettings
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.results.subject import Subject
+from gguf_graft.serving.client import Client
+from gguf_graft.serving.server import Server, start_server
+from gguf_graft.serving.settings import ServeSettings
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from gguf_graft.measure.records import Record, read_records
 from gguf_graft.measure.tasks.instructions import Instruction
+from gguf_graft.storage.records import Record, read_records
 
 Kind = Literal["numeric", "choice", "instructions"]
 

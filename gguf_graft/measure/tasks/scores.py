@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf_graft.errors import InputError
-from gguf_graft.measure.results import Figure
-from gguf_graft.measure.subject import Subject
+from gguf_graft.findings import REPORT_VERSION
 from gguf_graft.measure.tasks.answers import Answer, Run, Sampling, load_run
 from gguf_graft.measure.tasks.grading import Grade, Outcome, check_libraries, grade
 from gguf_graft.measure.tasks.problems import Problem
-from gguf_graft.measure.verdict import REPORT_VERSION
+from gguf_graft.results.files import Figure
+from gguf_graft.results.subject import Subject
 
 _Z = statistics.NormalDist().inv_cdf(0.975)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 
 from gguf_graft.errors import ServerError
-from gguf_graft.measure.results import load_result
 from gguf_graft.measure.tasks.answers import load_run
-from gguf_graft.runtime.client import Client
+from gguf_graft.results.files import load_result
+from gguf_graft.serving.client import Client
 from tests.builders import DONOR, TRUNK, listing, sha256
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from gguf_graft.measure.results import load_result
 from gguf_graft.measure.tasks.scores import score_answers
+from gguf_graft.results.files import load_result
 
 SAMPLE = Path(__file__).parents[2] / "samples/publishing/answers-v1.jsonl"
 

@@ -1,0 +1,1 @@
+"""What a model's files really hold: parameters, packing schemes and faults."""

@@ -1,0 +1,1 @@
+"""A model packed with its server, its evidence and its card, and the checks of one."""

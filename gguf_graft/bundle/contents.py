@@ -1,0 +1,186 @@
+"""What the two kinds of bundle hold: weights and a server, or a head and a recipe."""
+
+import platform
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gguf_graft import assets
+from gguf_graft.bundle import validation as names
+from gguf_graft.bundle.launcher import launcher
+from gguf_graft.bundle.trial import judge, try_bundle
+from gguf_graft.bundle.validation import Check, Platform
+from gguf_graft.engine.builds import MANIFEST_VERSION, SERVER, Build
+from gguf_graft.engine.portable import Runtime
+from gguf_graft.errors import InputError
+from gguf_graft.findings import Finding
+from gguf_graft.host import cache
+from gguf_graft.progress import Observer, in_megabytes
+from gguf_graft.recipe import catalog, schema
+from gguf_graft.results.files import Result, result_of
+from gguf_graft.results.privacy import public_words
+from gguf_graft.results.subject import BuildRecord, ModelFile, Subject
+from gguf_graft.serving.settings import ServeSettings
+from gguf_graft.storage import Location, open_model
+from gguf_graft.storage.assembly import Assembly
+from gguf_graft.storage.documents import encode_json
+from gguf_graft.storage.locations import open_source
+from gguf_graft.storage.source import Source, is_address
+from gguf_graft.surgery.thin import Parts, take_apart
+
+Weights = list[tuple[str, Source]]
+"""Each file with its role."""
+
+
+@dataclass
+class Contents:
+    models: list[ModelFile]
+    checks: list[Check]
+    platform: Platform | None = None
+    findings: list[Finding] = field(default_factory=list)
+    results: dict[str, Result] = field(default_factory=dict)
+
+
+def add_server(
+    assembly: Assembly,
+    settings: ServeSettings,
+    weights: Weights,
+    runtime: Runtime,
+    observer: Observer,
+) -> Contents:
+    models = []
+    for role, source in weights:
+        progress = in_megabytes(observer, f"Copying {source.name}")
+        digest = assembly.add(source.name, Path(source.label), progress=progress)
+        models.append(ModelFile(role, source.name, source.size, digest))
+    for name, path in runtime.files.items():
+        assembly.add(names.PROGRAMS + name, path, executable=name == SERVER)
+    assembly.add(names.LAUNCHER, launcher(settings), executable=True)
+
+    made = replace(runtime.manifest, flags=public_words(runtime.manifest.flags))
+    manifest = {"format_version": MANIFEST_VERSION, **vars(made)}
+    assembly.add(f"{names.SOURCE}build.json", encode_json(manifest))
+    assembly.add(f"{names.SOURCE}upstream.toml", assets.PATCHES / "upstream.toml")
+    for patch in runtime.series:
+        assembly.add(f"{names.SOURCE}patches/{patch.name}", patch.content)
+    needs = Platform(
+        _record(runtime),
+        platform.machine(),
+        ".".join(map(str, runtime.glibc)),
+        made.cuda_release,
+        made.cuda_architectures,
+        runtime.driver,
+    )
+    driver = " and the GPU driver" if made.cuda_release else ""
+    detail = f"{names.PROGRAMS} lacks only the C library{driver}"
+    return Contents(models, [Check("libraries", True, detail)], needs)
+
+
+def _record(runtime: Runtime) -> BuildRecord:
+    made = runtime.manifest
+    flags = public_words(made.flags)
+    return BuildRecord(f"{made.label}, portable", made.source, made.patches, flags)
+
+
+def add_trial(
+    assembly: Assembly,
+    settings: ServeSettings,
+    runtime: Runtime,
+    contents: Contents,
+    observer: Observer,
+) -> None:
+    report = try_bundle(assembly.folder, settings, observer)
+    checks, findings = judge(report, settings, patched=bool(runtime.series))
+    own = Build(assembly.folder / names.PROGRAMS / SERVER, runtime.manifest)
+    subject = Subject.of(settings.with_ctx(report.context), own, observer, models=contents.models)
+    subject = replace(subject, build=_record(runtime))
+    if runtime.manifest.cuda_release and not (subject.hardware and subject.hardware.devices):
+        checks.append(Check("serves on a GPU", None, "the trial ran on the CPU"))
+    contents.checks += checks
+    contents.findings += findings
+    contents.results["trial"] = result_of("trial", report, subject, command=["sh", names.LAUNCHER])
+
+
+def add_head(
+    assembly: Assembly, settings: ServeSettings, trunk: Location | None, observer: Observer
+) -> Contents:
+    model = open_model(settings.model)
+    parts = take_apart(model, assembly.scratch, in_megabytes(observer, "Taking the model apart"))
+    name = settings.model.name
+    stem = name.removesuffix(".gguf")
+    head, size = f"{stem}.head.gguf", parts.head.stat().st_size
+    digest = assembly.add(head, parts.head)
+    location, origin = _locate_trunk(trunk, parts, stem)
+    recipe = schema.Recipe(
+        schema.RECIPE_VERSION,
+        stem,
+        inputs={
+            "trunk": schema.RecipeInput(parts.trunk_size, parts.trunk_sha256, location),
+            "head": schema.RecipeInput(size, digest, head),
+        },
+        steps={
+            "merged": schema.Merge(
+                "merge", "trunk", "head", name, reference_layout=parts.reference_layout
+            ),
+            "verify": schema.Verify("verify", "merged", "trunk"),
+        },
+        expected={"merged": schema.Fingerprint(model.size, parts.model_sha256)},
+        serve=settings.serving,
+    )
+    assembly.add(names.RECIPE, catalog.encode_recipe(recipe))
+    models = [
+        ModelFile("head", head, size, digest),
+        ModelFile("trunk", location.rpartition("/")[2], parts.trunk_size, parts.trunk_sha256),
+        ModelFile("model", name, model.size, parts.model_sha256),
+    ]
+    rebuilds = Check("rebuilds", True, "merging the head into the trunk gives the model's hash")
+    contents = Contents(models, [rebuilds, origin])
+    if not is_address(location):
+        message = "the recipe has no address for the trunk, so users must bring their own copy"
+        contents.findings.append(Finding("warning", "no-trunk-address", location, message))
+    return contents
+
+
+def _locate_trunk(given: Location | None, parts: Parts, stem: str) -> tuple[str, Check]:
+    """The recipe's location for the trunk, and how far it is known to hold the right file."""
+    if given is None:
+        for recipe in map(catalog.load_recipe, catalog.shipped_recipes()):
+            for known in recipe.inputs.values():
+                if known.sha256 == parts.trunk_sha256:
+                    place = known.location
+                    place = place if is_address(place) else Path(place).name
+                    return place, Check("trunk", None, f"its name is from the recipe {recipe.name}")
+        return f"{stem}.trunk.gguf", Check("trunk", None, "no trunk was named")
+    source = open_source(given)
+    remote = is_address(given)
+    found = cache.sha256_of(source.path) if source.path else source.stated_sha256
+    if source.size != parts.trunk_size or found not in (None, parts.trunk_sha256):
+        raise InputError(
+            f"{source.label} is not the trunk of this model",
+            f"That has {parts.trunk_size:,} bytes and sha256 {parts.trunk_sha256}.",
+        )
+    place = source.permalink or public_words([str(given)])[0] if remote else source.name
+    if not found:
+        return place, Check("trunk", None, "its size is right, but its server states no hash")
+    how = "has" if source.path else "is stated by its server to have"
+    return place, Check("trunk", True, f"the named trunk {how} the right hash")
+
+
+def weights_of(settings: ServeSettings) -> Weights:
+    """They keep their names, so those must be fit for SHA256SUMS, a recipe and one folder."""
+    drafter = settings.drafter.location if settings.drafter else None
+    given = {"model": settings.model, "draft": drafter, "mmproj": settings.mmproj}
+    weights = [
+        (role, source)
+        for role, place in given.items()
+        if place
+        for source in open_model(place).sources
+    ]
+    taken = [source.name.casefold() for _, source in weights]
+    for _, source in weights:
+        if not re.fullmatch(r"\w[\w .+-]{0,130}\.gguf", source.name):
+            hint = "Name it with letters, digits, spaces and ._+- only, ending in .gguf."
+            raise InputError(f"{source.name} is not a name for a published file", hint)
+        if taken.count(source.name.casefold()) > 1:
+            raise InputError(f"two of the files are called {source.name}", "Rename one of them.")
+    return weights

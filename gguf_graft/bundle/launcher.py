@@ -1,0 +1,95 @@
+"""serve.sh, which starts a bundle's server with nothing but a POSIX shell."""
+
+import os
+import platform
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+from gguf_graft.engine.builds import mode_variables
+from gguf_graft.errors import InputError
+from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
+
+_FILE_OPTIONS = ("-m", "-md", "--mmproj")
+_VARIABLES = {"--port": '"$port"', "-c": '"$context"'}
+_RESERVED = ("--port", "--host", "-c", "--ctx-size", "--rpc")
+
+_SCRIPT = """\
+#!/bin/sh
+# Serves the model in this folder, with OpenAI's API at http://{host}:{port}/v1.
+#
+#   PORT=8080 CONTEXT=32k DRAFTING=off sh serve.sh [more llama-server flags]
+#
+# To let other machines in, set LLAMA_API_KEY and add --host 0.0.0.0.
+set -eu
+fail() {{ printf 'serve.sh: %s\\n' "$1" >&2; exit 2; }}
+here=$(dirname -- "$(readlink -f -- "$0")")
+
+port=${{PORT:-{port}}}
+case $port in *[!0-9]*) fail "PORT must be a number" ;; esac
+context=${{CONTEXT:-{context}}}
+case ${{context%[kK]}} in '' | 0* | *[!0-9]*) fail "CONTEXT must be like 8192 or 64k" ;; esac
+case $context in *[kK]) context=$((${{context%?}} * 1024)) ;; esac
+case ${{DRAFTING:-on}} in
+on) {drafting} ;;
+off) ;;
+*) fail "DRAFTING must be on or off" ;;
+esac
+
+[ "$(uname -sm)" = "Linux {machine}" ] || fail "this server runs only on Linux {machine}"
+{processor}\
+# A download may have lost the permission to run.
+[ -x "$here/bin/llama-server" ] || chmod +x "$here/bin/llama-server"
+export LD_LIBRARY_PATH="$here/bin${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
+{mode}\
+exec "$here/bin/llama-server" \\
+    {options} \\
+    "$@"
+"""
+_AVX2 = """\
+[ ! -r /proc/cpuinfo ] || grep -qw avx2 /proc/cpuinfo || fail "this server needs AVX2"
+"""
+
+
+def check_movable(settings: ServeSettings) -> None:
+    """Refuse further arguments that would not hold on another machine."""
+    if settings.has_own_drafter or settings.simulated:
+        hint = "Use --draft, --draft-model or --lookup."
+        raise InputError("a bundle cannot set up drafting by further arguments", hint)
+    for word in settings.server_args:
+        if word in _RESERVED:
+            hint = "Use --ctx for the context. The rest is given to serve.sh when it runs."
+            raise InputError(f"{word} cannot be built into serve.sh", hint)
+        if os.path.isfile(word):  # noqa: PTH113 - a template may be too long for Path.is_file
+            hint = "Leave it out. `graft edit` can put a chat template into the model."
+            raise InputError(f"{word} is a file that the bundle would not have", hint)
+
+
+def launcher(settings: ServeSettings) -> bytes:
+    own = replace(settings, server_args=())
+    plain = _options(own.plain())
+    drafting = [option for option in _options(own) if option not in plain]
+    more = [shlex.join(settings.server_args)] if settings.server_args else []
+    mode = mode_variables(invariant=settings.invariant)
+    return _SCRIPT.format(
+        host=LOOPBACK,
+        port=DEFAULT_PORT,
+        context=settings.serving.ctx,
+        machine=platform.machine(),
+        processor=_AVX2 * (platform.machine() == "x86_64"),
+        drafting=f'set -- {" ".join(drafting)} "$@"' if drafting else ":",
+        mode="".join(f"export {name}={value}\n" for name, value in mode.items()),
+        options=" \\\n    ".join([*plain, *more]),
+    ).encode()
+
+
+def _options(settings: ServeSettings) -> list[str]:
+    """Each with its value, as the shell must see it."""
+    *paired, last = settings.arguments()
+    options = []
+    for name, value in zip(paired[::2], paired[1::2], strict=True):
+        word = _VARIABLES.get(name, shlex.quote(value))
+        if name in _FILE_OPTIONS:
+            word = f'"$here"/{shlex.quote(Path(value).name)}'
+        options.append(f"{name} {word}")
+    return [*options, last]

@@ -1,0 +1,190 @@
+"""`graft fidelity`, `graft eval` and `graft rescore`."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gguf_graft.cli import options, output, saving
+from gguf_graft.cli.commands.measure import finish
+from gguf_graft.cli.render import quality as render
+from gguf_graft.cli.watch import watching
+from gguf_graft.errors import InputError
+
+Against = Annotated[
+    Path | None, typer.Option(metavar="ANSWERS", help="Compare with this run, problem by problem.")
+]
+
+
+def fidelity(
+    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The original GGUF.")],
+    text: Annotated[Path, typer.Option(metavar="FILE", help="The text that both read.")],
+    candidate: Annotated[
+        str | None, typer.Argument(metavar="[CANDIDATE]", help="By default, the same file.")
+    ] = None,
+    window: Annotated[
+        int, typer.Option(metavar="N", help="Tokens read at a time; the second half is scored.")
+    ] = 512,
+    windows: Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after N.")] = None,
+    batch: Annotated[int, typer.Option(metavar="N", help="1 tests the decoding kernels.")] = 512,
+    misses: Annotated[int, typer.Option(metavar="N", min=0, help="List the N worst misses.")] = 20,
+    cache_type: Annotated[str, typer.Option(metavar="TYPE", help="f16, q8_0 or q4_0.")] = "f16",
+    candidate_cache_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help="Another cache type for the candidate.")
+    ] = None,
+    server: options.ServerPath = None,
+    candidate_server: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Another build for the candidate.")
+    ] = None,
+    stock_reference: Annotated[
+        bool, typer.Option("--stock-reference", help="Run the reference without graft's patches.")
+    ] = False,
+    reference_gpu_layers: Annotated[
+        int | None, typer.Option(metavar="N", min=0, help="For a reference larger than the card.")
+    ] = None,
+    invariant: options.Invariant = True,
+    max_kl: Annotated[
+        float | None, typer.Option(metavar="NATS", min=0, help="Fail above this mean KL.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", min=1, max=100, help="Fail below this top-1 agreement."),
+    ] = None,
+    result: saving.ResultOption = None,
+    label: saving.LabelOption = None,
+    force: output.ForceOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Measure KL divergence, top-1 agreement and perplexity between two models, caches or builds.
+
+    Example: graft fidelity model-F16.gguf model-Q4_K_M.gguf --text wiki.test.raw
+    """
+    from gguf_graft.engine.fork import choose_build
+    from gguf_graft.measure.fidelity import report as measuring
+    from gguf_graft.serving.settings import serve_settings
+
+    if not (candidate or candidate_cache_type or candidate_server or stock_reference):
+        raise InputError(
+            "there is nothing to compare the reference with",
+            "Give a CANDIDATE, --candidate-cache-type, --candidate-server or --stock-reference.",
+        )
+    saver = saving.Saver(result, label, force)
+    reading = measuring.Reading(text, window, windows, batch)
+    reading.encoding()
+    layers = [] if reference_gpu_layers is None else ["-ngl", str(reference_gpu_layers)]
+    first = serve_settings(
+        reference, draft=0, cache_type=cache_type, invariant=invariant, server_args=layers
+    )
+    second = serve_settings(
+        candidate or reference,
+        draft=0,
+        cache_type=candidate_cache_type or cache_type,
+        invariant=invariant,
+    )
+    measuring.check_vocabularies(first.model, second.model)
+    with watching() as watcher:
+        other = choose_build(candidate_server or server, observer=watcher)
+        if stock_reference:
+            build = choose_build(stock=True, observer=watcher)
+        else:
+            build = choose_build(server, observer=watcher) if candidate_server else other
+        report = measuring.check_fidelity(
+            first,
+            second,
+            reading,
+            build,
+            candidate_build=other,
+            misses=misses,
+            max_kl=max_kl,
+            min_agreement=min_agreement and min_agreement / 100,
+            observer=watcher,
+        )
+    saver.save("fidelity", report, lambda: measuring.subject_of(first, second, other))
+    finish(report, render.show_fidelity, as_json)
+
+
+@options.launching(mmproj=None)
+def evaluate(
+    target: options.Target,
+    tasks: Annotated[Path, typer.Option(metavar="FILE", help="Problems, as JSON Lines or CSV.")],
+    launch: options.Launch,
+    answers: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Save and resume here. (TASKS.MODEL.answers.jsonl)"),
+    ] = None,
+    samples: Annotated[int, typer.Option(metavar="N", help="Answers to each problem.")] = 1,
+    tokens: Annotated[
+        int, typer.Option(metavar="N", help="The longest answer, thinking included.")
+    ] = 4096,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", help="Only the first N problems.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N")] = 0,
+    temperature: Annotated[
+        float | None, typer.Option(metavar="T", min=0, help="By default, the server's.")
+    ] = None,
+    top_p: Annotated[float | None, typer.Option(metavar="P", min=0, max=1)] = None,
+    top_k: Annotated[int | None, typer.Option(metavar="K", min=0)] = None,
+    thinking: Annotated[
+        bool | None, typer.Option("--thinking/--no-thinking", help="By default, the template's.")
+    ] = None,
+    against: Against = None,
+    result: saving.ResultOption = None,
+    label: saving.LabelOption = None,
+    force: output.ForceOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Score a model on numeric, multiple-choice or instruction problems. Run it again to resume.
+
+    Example: graft eval merged.gguf --tasks aime.jsonl --samples 4 --tokens 32768
+    """
+    from gguf_graft.measure.tasks import asking
+    from gguf_graft.measure.tasks.answers import Sampling
+
+    saver = saving.Saver(result, label, force)
+    if result and answers and result.resolve() == answers.resolve():
+        raise InputError("--result and --answers name the same file", "Give each its own.")
+    sampling = Sampling(tokens, seed, temperature, top_p, top_k, thinking)
+    exam = asking.Exam(tasks, answers, sampling, samples, limit, against)
+    with watching() as watcher:
+        if url := options.url_of(target):
+            launch.refuse("to a running server")
+            report = asking.evaluate_url(url, exam, watcher)
+        else:
+            settings = launch.settings(target, watcher)
+            if not settings.ctx_is_chosen:
+                settings = replace(launch, ctx=exam.context).settings(target, watcher)
+            report = asking.evaluate(settings, launch.build(watcher), exam, watcher)
+    saver.save("eval", report, lambda: report.subject)
+    (output.print_json if as_json else render.show_scores)(report)
+
+
+def rescore(
+    answers: Annotated[Path, typer.Argument(metavar="ANSWERS", help="What `graft eval` saved.")],
+    tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="Score as if this had been the limit.")
+    ] = None,
+    against: Against = None,
+    result: saving.ResultOption = None,
+    label: saving.LabelOption = None,
+    force: output.ForceOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Score saved answers at a lower token limit, or against another run, without a model.
+
+    Example: graft rescore aime.q4.answers.jsonl --tokens 8192 --against aime.f16.answers.jsonl
+    """
+    from gguf_graft.measure.tasks.scores import score_answers
+
+    saver = saving.Saver(result, label, force)
+    report = score_answers(answers, tokens=tokens, against=against)
+    saver.save("eval", report, lambda: report.subject)
+    (output.print_json if as_json else render.show_scores)(report)
+
+
+def register(app: typer.Typer, panel: str) -> None:
+    for name, command in (("fidelity", fidelity), ("eval", evaluate), ("rescore", rescore)):
+        app.command(name, rich_help_panel=panel)(command)

@@ -1,0 +1,174 @@
+"""Commands that make and check a release."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gguf_graft.cli import options, output, saving
+from gguf_graft.cli.commands import quality, recipes
+from gguf_graft.cli.render import quality as render
+from gguf_graft.cli.watch import watching
+from gguf_graft.errors import CheckFailed
+
+if TYPE_CHECKING:
+    from gguf_graft.engine.builds import Build
+
+_PANEL = "Publish"
+
+
+def audit(
+    target: Annotated[
+        str,
+        typer.Argument(
+            metavar="PATH|hf://...", help="A GGUF, a safetensors file or folder, or a bundle."
+        ),
+    ],
+    against: Annotated[
+        str | None, typer.Option(metavar="SOURCE", help="Compare the counts with this model's.")
+    ] = None,
+    scan: Annotated[
+        bool | None,
+        typer.Option("--scan/--no-scan", help="Read every byte. By default, only of local files."),
+    ] = None,
+    result: saving.ResultOption = None,
+    label: saving.LabelOption = None,
+    force: output.ForceOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Count parameters and bits, find faults and check hashes, in a model or a bundle.
+
+    Example: graft audit model.gguf --against hf://HuggingFaceTB/SmolLM2-135M-Instruct
+    """
+    from gguf_graft.bundle import audit as auditing
+
+    saver = saving.Saver(result, label, force)
+    with watching() as watcher:
+        report = auditing.audit(target, against=against, scan=scan, observer=watcher)
+    saver.keep(lambda command: auditing.audit_result(report, label=label, command=command))
+    (output.print_json if as_json else render.show_audit)(report)
+    if errors := sum(finding.severity == "error" for finding in report.findings):
+        hint = "Fetch or make the faulty files again."
+        raise CheckFailed(f"the audit found {errors} fault{'s' * (errors > 1)}", hint)
+
+
+@options.launching(rpc=None)
+def pack(
+    model: options.Model,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make.")],
+    launch: options.Launch,
+    results: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="A result for the card, or a folder. May be repeated."),
+    ] = None,
+    thin: Annotated[bool, typer.Option("--thin", help="Ship only the head and a recipe.")] = False,
+    trunk: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="With --thin: where users get the trunk.")
+    ] = None,
+    cuda_arch: Annotated[
+        str | None, typer.Option(metavar="ARCH", help="For these cards, such as 86 or 86,89.")
+    ] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Ship a server without CUDA.")] = False,
+    licenses: Annotated[
+        list[Path] | None,
+        typer.Option("--license", metavar="FILE", help="The weights' licence. May be repeated."),
+    ] = None,
+    license_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="As on the Hub. By default, the model's own.")
+    ] = None,
+    base_model: Annotated[
+        list[str] | None, typer.Option(metavar="OWNER/REPO", help="Credit it. May be repeated.")
+    ] = None,
+    intro: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Markdown to open the card with.")
+    ] = None,
+    trial: Annotated[
+        bool, typer.Option("--trial/--no-trial", help="Run serve.sh before the folder is named.")
+    ] = True,
+    force: output.ForceOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Make a folder that serves a model without Python or graft, with its card and evidence.
+
+    Example: graft pack merged.gguf release --results results --license LICENSE --cuda-arch 86
+    """
+    from gguf_graft.bundle import pack as packing
+    from gguf_graft.bundle.card import Credits
+    from gguf_graft.engine.fork import build_fork
+
+    chosen: dict[str, object] = {"--cuda-arch": cuda_arch, "--cpu": cpu}
+    if thin:
+        options.refuse("with --thin", {**chosen, "--no-trial": not trial})
+        launch.refuse("with --thin", but=("ctx", "draft", "cache_type", "recipe"))
+    elif launch.server:
+        options.refuse("with --server", chosen)
+    with watching() as watcher:
+
+        def build() -> Build:
+            if cpu or cuda_arch:
+                return build_fork(
+                    cuda_arch=cuda_arch, cpu=cpu, stock=launch.stock, observer=watcher
+                )
+            return launch.build(watcher)
+
+        made = packing.pack(
+            launch.settings(model, watcher),
+            folder,
+            build,
+            thin=thin,
+            trunk=trunk,
+            results=results or (),
+            credits=Credits(license_id, licenses or (), base_model or (), intro),
+            trial=trial,
+            force=force,
+            observer=watcher,
+        )
+    if as_json:
+        output.print_json(made)
+        return
+    output.findings(made.validation.findings)
+    output.table(
+        (c.name, "passed" if c.passed else "not run", c.detail) for c in made.validation.checks
+    )
+    output.line(f"Wrote {folder}: {len(made.files)} files, {output.size(made.size)}")
+    use = (
+        ["graft", "recipe", "run", f"{folder}/recipe.toml"]
+        if thin
+        else ["sh", f"{folder}/serve.sh"]
+    )
+    output.line(f"To try it: {shlex.join(use)}")
+
+
+def report(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILES", help="Saved results, or folders of them.")
+    ],
+    out: Annotated[
+        Path, typer.Option(metavar="DIR", help="Where report.md and the charts go.")
+    ] = Path("report"),
+    force: output.ForceOption = False,
+    as_json: output.JsonOption = False,
+) -> None:
+    """Make Markdown tables and SVG charts of saved results.
+
+    Example: graft report probe.json numerics.json --out report
+    """
+    from gguf_graft.results import report as reporting
+
+    made = reporting.report(files, out, force=force)
+    if as_json:
+        output.print_json(made)
+        return
+    output.block(made.markdown.rstrip())
+    output.note(f"Wrote {', '.join(map(str, [made.page, *made.charts]))}")
+
+
+def register(app: typer.Typer) -> None:
+    recipes.register(app, _PANEL)
+    app.command(rich_help_panel=_PANEL)(audit)
+    quality.register(app, _PANEL)
+    for command in (report, pack):
+        app.command(rich_help_panel=_PANEL)(command)

@@ -1,0 +1,1 @@
+"""llama.cpp: its source, our patches, and builds of them."""

@@ -1,0 +1,1 @@
+"""What a build computes on. Each back end is one module."""

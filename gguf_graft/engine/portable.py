@@ -1,0 +1,91 @@
+"""The server and every library under it, for a machine with only the C library and a driver."""
+
+import re
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gguf_graft import assets
+from gguf_graft.engine.builds import SERVER, Build, Manifest
+from gguf_graft.engine.fork import PORTABLE_FLAG, portable_cpu_libraries
+from gguf_graft.engine.patches import Series, apply_series, patched_key, read_series
+from gguf_graft.engine.sources import fetch_source, read_pin
+from gguf_graft.errors import BuildError, InputError
+from gguf_graft.host.linking import DRIVER, Needs, Version, needs_of
+from gguf_graft.host.programs import capture
+from gguf_graft.progress import SILENT, Observer
+
+
+@dataclass(frozen=True)
+class Runtime:
+    files: dict[str, Path]
+    """By the names under which the loader looks for them."""
+    borrowed: list[str]
+    """Those that are not llama.cpp's, but the compiler's or CUDA's."""
+    manifest: Manifest
+    series: Series
+    source: Path
+    glibc: Version
+    driver: list[str]
+
+
+def portable_runtime(build: Build, observer: Observer = SILENT) -> Runtime:
+    """The files of `build`, with a portable CPU back end in place of one that is tuned."""
+    manifest, series = _origin(build)
+    places = _located(build)
+    borrowed = {name for name in places if places[name].parent != build.bin_dir}
+    if manifest.processor_key is not None:
+        observer.note("The bundle gets CPU code for any processor, which is compiled once")
+        libraries = portable_cpu_libraries(series, observer)
+        places |= {path.name: path for path in libraries.glob("libggml*")}
+        manifest = replace(manifest, flags=[*manifest.flags, PORTABLE_FLAG], processor_key=None)
+
+    found: dict[str, Needs] = {}
+    pending, places[SERVER] = [SERVER], build.server
+    while pending:
+        name = pending.pop()
+        if name not in places:
+            raise BuildError(
+                f"{build.server} needs {name}, which is not on this machine",
+                "Install it, or name its folder in LD_LIBRARY_PATH.",
+            )
+        if name not in found:
+            found[name] = needs_of(places[name])
+            pending += found[name].to_ship
+    wanted = {name for needs in found.values() for name in needs.libraries}
+    return Runtime(
+        files={name: places[name].resolve() for name in sorted(found)},
+        borrowed=sorted(borrowed & set(found)),
+        manifest=replace(manifest, targets=[SERVER]),
+        series=series,
+        source=build.source_dir
+        or apply_series(fetch_source(None, observer), series, observer).tree,
+        glibc=max(needs.glibc for needs in found.values()),
+        driver=sorted(filter(DRIVER.fullmatch, wanted)),
+    )
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        hint = "Pack on Linux, or use --thin, which ships no server."
+        raise InputError("a bundle with a server can be made only on Linux", hint)
+
+
+def _origin(build: Build) -> tuple[Manifest, Series]:
+    """A bundle states its source, so that must be known to the byte."""
+    for series in (read_series(assets.PATCHES), ()):
+        if build.manifest and build.manifest.source_key == patched_key(read_pin().key, series):
+            return build.manifest, series
+    raise InputError(
+        f"{build.server} was not built from this graft's pinned source and patches",
+        "A bundle must name its source. Use a build from `graft build-fork`.",
+    )
+
+
+def _located(build: Build) -> dict[str, Path]:
+    """Where this machine's loader finds each library."""
+    ok, listing = capture(["ldd", build.server], env=build.environment())
+    if not ok:
+        raise BuildError(f"ldd cannot read {build.server}: {listing.strip()}", "Install ldd.")
+    pairs = re.findall(r"(?m)^\s*(\S+) => (/.*) \(0x[0-9a-f]+\)$", listing)
+    return {name: Path(path) for name, path in pairs}

@@ -1,0 +1,1 @@
+"""This machine: processor, memory, cards, programs, child processes and the cache folder."""

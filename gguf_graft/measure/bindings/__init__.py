@@ -1,0 +1,1 @@
+"""A build's library, driven from Python in a child process."""

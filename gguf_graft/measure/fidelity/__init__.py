@@ -1,0 +1,1 @@
+"""How far a model's distributions are from a reference's."""

@@ -1,0 +1,1 @@
+"""Whether drafting changes a token."""

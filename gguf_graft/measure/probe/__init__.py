@@ -1,0 +1,1 @@
+"""Speed and acceptance, plain beside drafted."""

@@ -1,0 +1,1 @@
+"""The recipe's format, and finding one."""

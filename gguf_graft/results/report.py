@@ -1,0 +1,72 @@
+"""From result files to a folder with a page of tables and its charts."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf_graft.errors import InputError, OutputError
+from gguf_graft.results.files import Metric, Result, is_result, load_result
+from gguf_graft.results.series import METRICS, entries_of, lines_of
+from gguf_graft.results.tables import sections
+from gguf_graft.storage.plan import Plan
+from gguf_graft.storage.source import Location
+from gguf_graft.storage.writer import write
+
+PAGE = "report.md"
+OVERVIEW = "overview.svg"
+
+_HEADLINE: tuple[Metric, ...] = ("decode", "batch_cost")
+
+
+@dataclass(frozen=True)
+class ReportFiles:
+    page: Path
+    charts: list[Path]
+    markdown: str
+
+
+def report(results: Iterable[Location], folder: Location, *, force: bool = False) -> ReportFiles:
+    """Write the tables and charts of `results`, which are files or folders of them, to `folder`."""
+    found, place = read_results(results), Path(folder)
+    if place.exists() and not place.is_dir():
+        raise OutputError(f"{place} is not a folder", "Give --out a folder.")
+    linked = {Path(os.path.relpath(path, place)).as_posix(): found[path] for path in found}
+    blocks, charts = render(linked, level=2)
+    markdown = "\n\n".join(["# Results", *blocks]) + "\n"
+    files = {PAGE: markdown.encode(), **charts}
+    place.mkdir(parents=True, exist_ok=True)
+    write({place / name: Plan([files[name]]) for name in files}, inputs=list(found), force=force)
+    return ReportFiles(place / PAGE, [place / name for name in charts], markdown)
+
+
+def read_results(places: Iterable[Location]) -> dict[Path, Result]:
+    """In the order given. Of a folder, those JSON files that are results."""
+    paths: dict[Path, Path] = {}
+    for place in map(Path, places):
+        inside = sorted(filter(is_result, place.glob("*.json"))) if place.is_dir() else [place]
+        if not inside:
+            raise InputError(f"{place} holds no results", "Save some there with --result FILE.")
+        for path in inside:
+            paths.setdefault(path.resolve(), path)
+    return {path: load_result(path) for path in paths.values()}
+
+
+def render(
+    results: Mapping[str, Result], *, level: int, images: str = ""
+) -> tuple[list[str], dict[str, bytes]]:
+    """Blocks of Markdown, and the charts by their paths, which start with `images`."""
+    if not results:
+        raise InputError("there are no results to report", "Save some with --result FILE.")
+    entries = entries_of(results)
+    lines = lines_of(entries)
+    paths = {metric: f"{images}{METRICS[metric].name}.svg" for metric in lines}
+    charts = {}
+    if lines:
+        from gguf_graft.results.charts import draw
+
+        labels = list(dict.fromkeys(entry.label for entry in entries if entry.result.curves))
+        charts = {paths[metric]: draw({metric: lines[metric]}, labels) for metric in lines}
+        if set(_HEADLINE) <= set(lines):
+            charts[images + OVERVIEW] = draw({name: lines[name] for name in _HEADLINE}, labels)
+    return list(sections(entries, paths, level)), charts

@@ -1,1 +1,0 @@
-"""Fetch, patch and build llama.cpp, and run its server."""

@@ -1,1 +1,0 @@
-"""What llama-server will allocate for a model, worked out from the model's header."""

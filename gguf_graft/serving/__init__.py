@@ -1,0 +1,1 @@
+"""A model as a running server: its settings, its memory, its process and its client."""

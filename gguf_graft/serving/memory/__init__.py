@@ -1,0 +1,1 @@
+"""Where llama-server puts its memory, worked out from headers."""

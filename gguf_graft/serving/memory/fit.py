@@ -1,0 +1,210 @@
+"""Whether a request fits in memory, and what would."""
+
+import os
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gguf_graft.engine.builds import Build
+from gguf_graft.host import machine
+from gguf_graft.recipe.schema import CacheType
+from gguf_graft.serving.memory.buffers import CELL_STEP, MIB, Footprint, Part, Rules
+from gguf_graft.serving.settings import ServeSettings, option_name
+
+FIT_VERSION = 1
+SHORTEST_CTX = 2048
+"""A context that graft chooses is at least this long, or else the model does not fit."""
+
+# What a process holds on a card beside its buffers. docs/memory.md says where they come from.
+_CUDA_CONTEXT = 128 * MIB
+_CUDA_WORKSPACE = 192 * MIB
+_NEWER_WORKSPACE = 384 * MIB  # from Hopper on, where cuBLAS takes eight times the workspace
+_DOUBT_MARGIN = 256 * MIB
+_UNKNOWN_MARGIN = 1024 * MIB  # llama-server's own, within which it moves no layer to the CPU
+
+_AMPERE, _HOPPER = 80, 90
+_SMALLER_CACHES: dict[str, tuple[CacheType, ...]] = {"f16": ("q8_0", "q4_0"), "q8_0": ("q4_0",)}
+_UNMODELLED = (
+    *("-ngl", "--gpu-layers", "--n-gpu-layers", "-dev", "--device", "-ot", "--override-tensor"),
+    *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "-nkvo", "--no-kv-offload", "--rpc"),
+    *("-sm", "--split-mode", "-ts", "--tensor-split", "-np", "--parallel", "-fa", "--flash-attn"),
+    *("-fit", "--fit", "-fitt", "--fit-target", "-mm", "--mmproj", "--lora", "-m", "--model"),
+    *("--spec-type", "-md", "--model-draft", "--spec-draft-model", "--spec-draft-n-max"),
+)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The memory to fit in: `size` bytes, of which `overhead` are not for buffers."""
+
+    size: int
+    source: str
+    rules: Rules
+    overhead: int = 0
+    cards: int = 1
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """Options that change the request, and the largest context with them."""
+
+    options: str
+    largest_ctx: int
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """Sizes are in bytes. `needed` is on the card, or in host memory if there is no card."""
+
+    fits: bool
+    model: str
+    ctx: int
+    cache_type: str
+    draft: int
+    budget: Budget
+    parts: list[Part]
+    buffers: int
+    margin: int
+    needed: int
+    shortfall: int
+    largest_ctx: int
+    """0 if none fits. It is never more than the model was trained for."""
+    trained_ctx: int
+    alternatives: list[Alternative]
+    doubts: list[str]
+    """Why the sizes are an estimate. Empty if they follow llama.cpp's rules exactly."""
+    format_version: int = FIT_VERSION
+
+    @property
+    def refusal(self) -> tuple[str, str]:
+        """The cause and the hint for a request that does not fit."""
+        cause = (
+            f"a context of {self.ctx:,} tokens needs {mib(self.needed)}, which is "
+            f"{mib(self.shortfall)} more than the {mib(self.budget.size)} {self.budget.source}"
+        )
+        ways = [f"--ctx {self.largest_ctx}"] if self.largest_ctx else []
+        ways += [
+            f"--ctx {min(way.largest_ctx, self.ctx)} {way.options}" for way in self.alternatives
+        ]
+        if ways:
+            return cause, f"These fit: {'; '.join(ways)}."
+        spill = ", or keep some blocks on the CPU with `-- -ngl N`" * self.budget.rules.on_card
+        return cause, f"No context fits. Free some memory, take a smaller file{spill}."
+
+
+def mib(size: int) -> str:
+    return f"{-(-size // MIB):,} MiB"
+
+
+def unmodelled(settings: ServeSettings) -> str | None:
+    """What, in these settings, places memory in a way that `fit` does not follow."""
+    if settings.rpc:
+        return "--rpc"
+    own = (word for word in map(option_name, settings.server_args) if word in _UNMODELLED)
+    return next((word for word in own if not _is_all_or_nothing(settings, word)), None)
+
+
+def _is_all_or_nothing(settings: ServeSettings, option: str) -> bool:
+    value = settings.given(option)
+    if option in ("-ngl", "--gpu-layers", "--n-gpu-layers"):
+        return value in ("0", "99", "999", "all")
+    return (option, value) in (("-dev", "none"), ("--device", "none"), ("-fa", "on"), ("-np", "1"))
+
+
+def find_budget(
+    settings: ServeSettings, build: Build | None, *, vram: int | None = None, stock: bool = False
+) -> Budget:
+    """A card of `vram` bytes; else what is free on the cards that `build` uses; else on the host.
+
+    Without a build it is the one that `graft build-fork` would make.
+    """
+    is_fork = bool(build.manifest and build.manifest.kind == "patched") if build else not stock
+    is_direct = is_fork and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
+    if vram is not None:
+        rules = Rules(True, is_direct, is_fork)
+        return Budget(vram, "given", rules, _CUDA_CONTEXT + _CUDA_WORKSPACE)
+    cards = [] if settings.kept_off_card else build.cards() if build else machine.cards()
+    if not cards:
+        return Budget(machine.usable_memory(), "free in host memory", Rules(False, False, is_fork))
+    generations = [int(name) for name in machine.card_architectures()] or [_AMPERE]
+    workspace = _NEWER_WORKSPACE if max(generations) >= _HOPPER else _CUDA_WORKSPACE
+    # A build reports what is free after it has made its CUDA context.
+    overhead = workspace + (0 if build else _CUDA_CONTEXT)
+    return Budget(
+        sum(card.free for card in cards),
+        f"free on {' and '.join(card.name for card in cards)}",
+        Rules(True, is_direct and min(generations) >= _AMPERE, is_fork),
+        overhead * len(cards),
+        len(cards),
+    )
+
+
+def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -> FitReport:
+    """Size the context that was chosen, or else the one that `serve` would choose."""
+    trained = footprint.target.trained_ctx or settings.serving.ctx
+    doubts = footprint.doubts(settings)
+    if budget.cards > 1:
+        doubts.append("the blocks are taken to divide evenly among the cards")
+    margin = 0
+    if doubts and budget.rules.on_card:
+        margin = (_DOUBT_MARGIN if footprint.is_known else _UNKNOWN_MARGIN) * budget.cards
+    room = budget.size - budget.overhead - margin
+
+    def largest(chosen: ServeSettings) -> int:
+        def overflows(ctx: int) -> bool:
+            return _total(footprint.parts(chosen.with_ctx(ctx), budget.rules), budget) > room
+
+        if not overflows(trained):
+            return trained
+        sizes = range(CELL_STEP, trained, CELL_STEP)
+        return CELL_STEP * bisect_left(sizes, True, key=overflows)
+
+    longest, ctx = largest(settings), settings.serving.ctx
+    if not settings.ctx_is_chosen:
+        # Host memory is shared with everything else, so there it takes no more than the default.
+        ctx = max(longest if budget.rules.on_card else min(ctx, longest), min(SHORTEST_CTX, ctx))
+    parts = footprint.parts(settings.with_ctx(ctx), budget.rules)
+    buffers = _total(parts, budget)
+    alternatives: list[Alternative] = []
+    for options, variant in _savings(settings, footprint) if longest < trained else ():
+        best = max([longest, *(way.largest_ctx for way in alternatives)])
+        if best < trained and (found := largest(variant)) > best:
+            alternatives.append(Alternative(options, found))
+    return FitReport(
+        fits=buffers <= room,
+        model=footprint.target.model.label,
+        ctx=ctx,
+        cache_type=settings.cache_types[0],
+        draft=settings.serving.draft,
+        budget=budget,
+        parts=parts,
+        buffers=buffers,
+        margin=margin,
+        needed=buffers + budget.overhead + margin,
+        shortfall=max(0, buffers - room),
+        largest_ctx=longest,
+        trained_ctx=trained,
+        alternatives=alternatives,
+        doubts=doubts,
+    )
+
+
+def _total(parts: list[Part], budget: Budget) -> int:
+    if not budget.rules.on_card:
+        return sum(part.host for part in parts)
+    # Every card has a compute buffer of its own.
+    return sum(part.card * (budget.cards if part.name == "compute" else 1) for part in parts)
+
+
+def _savings(settings: ServeSettings, footprint: Footprint) -> Iterator[tuple[str, ServeSettings]]:
+    """Ways to use less, each giving up more than the one before."""
+    target, options = footprint.target, ""
+    can_quantize = target.key_size % 32 == 0 and target.value_size % 32 == 0
+    if can_quantize and settings.cache_types == (settings.serving.cache_type,) * 2:
+        for kind in _SMALLER_CACHES.get(settings.serving.cache_type, ()):
+            settings = replace(settings, serving=replace(settings.serving, cache_type=kind))
+            options = f"--cache-type {kind} "
+            yield options.strip(), settings
+    for draft in (1, 0):
+        if draft < settings.serving.draft:
+            yield f"{options}--draft {draft}", settings.with_draft(draft)

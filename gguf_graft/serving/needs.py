@@ -1,0 +1,29 @@
+"""Whether a model, as it is to be served, needs the fork."""
+
+from gguf_graft.engine.builds import Build
+from gguf_graft.errors import ServerError
+from gguf_graft.serving.settings import ServeSettings
+from gguf_graft.storage import open_model
+from gguf_graft.surgery.stock import Need, describe, fork_needs, ways_out
+
+
+def needs_of(settings: ServeSettings) -> list[Need]:
+    """What stock llama.cpp could not run, of the model as it is to be served."""
+    model = open_model(settings.model)
+    needs = fork_needs(model.metadata, model.tensors.values())
+    uses_head = settings.serving.draft and not settings.drafter
+    return [need for need in needs if need.to_load or uses_head]
+
+
+def check_build(settings: ServeSettings, build: Build | None) -> None:
+    """Refuse the stock build for a model that needs the fork. Any other is left to try."""
+    if (
+        build
+        and build.manifest
+        and build.manifest.kind == "stock"
+        and (needs := needs_of(settings))
+    ):
+        raise ServerError(
+            f"the stock build cannot run the file {settings.model}: it has {describe(needs)}",
+            f"Leave out --stock and --server, to use graft's fork. For stock, {ways_out(needs)}.",
+        )

@@ -1,0 +1,163 @@
+"""A llama-server process that lives for one `with` block."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from gguf_graft.engine.builds import Build
+from gguf_graft.engine.diagnosis import diagnose
+from gguf_graft.errors import InputError, ServerError
+from gguf_graft.host import cache
+from gguf_graft.host.programs import Command, child
+from gguf_graft.serving.client import Client, is_loopback, key_in_environment
+from gguf_graft.serving.settings import LOOPBACK, ServeSettings
+
+_LOG_TAIL = 1 << 16
+
+
+@dataclass(frozen=True)
+class Server:
+    client: Client
+    process: "subprocess.Popen[bytes]"
+    log: Path
+
+    @property
+    def base_url(self) -> str:
+        """What an OpenAI client wants."""
+        return f"{self.client.url}/v1"
+
+    def wait(self) -> None:
+        """Block while the server runs. Raises if it ends in any way but an orderly one."""
+        if self.process.wait() != 0:
+            raise self.post_mortem()
+
+    def post_mortem(self) -> ServerError:
+        return post_mortem("llama-server", self.process, self.log)
+
+    def death(self) -> ServerError | None:
+        """Why it died, if it did. A dying server drops its connections before it exits."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(2)
+            return self.post_mortem()
+        return None
+
+
+def address(settings: ServeSettings, host: str, port: int) -> tuple[str, int]:
+    """Where the server will listen, since the user's own arguments may say otherwise.
+
+    Beyond loopback it needs a key.
+    """
+    given = settings.given("--port") or str(port)
+    if not given.isdecimal() or int(given) > 65535:
+        raise InputError(f"{given} is not a port", "Give a number up to 65535; 0 finds a free one.")
+    hosts = settings.given("--host") or host
+    if not all(map(is_loopback, hosts.split(","))) and not (
+        settings.allow_no_key or api_key(settings)
+    ):
+        raise InputError(
+            f"anyone who can reach {hosts or 'this machine'} could use it: there is no API key",
+            "Set LLAMA_API_KEY or give --api-key-file; `graft serve --no-api-key` does without.",
+        )
+    return hosts, int(given)
+
+
+def api_key(settings: ServeSettings) -> str | None:
+    """One of the keys that the server will ask for."""
+    if file := settings.given("--api-key-file") or os.environ.get("LLAMA_ARG_API_KEY_FILE"):
+        lines = Path(file).read_bytes().decode(errors="replace").split("\n")
+        keys = [line for line in lines if line and not line.startswith("#")]
+        # The server would take a carriage return or a byte-order mark for a part of the key.
+        if not keys or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            raise InputError(
+                f"{file} does not hold API keys that a client could send",
+                "Write one key a line, in ASCII without spaces, with Unix line endings.",
+            )
+        return keys[0]
+    return key_in_environment()
+
+
+def claim_port(host: str, port: int) -> int:
+    """`port` if it is free, or any free one for 0: another server must not pass for ours."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family) as probe:
+            return int(probe.getsockname()[1])
+    except OSError as error:
+        cause = str(error.strerror).partition(" (while")[0]
+        raise InputError(
+            f"cannot listen on {host} port {port}: {cause}",
+            "Stop what is using it, or choose another --port or --host.",
+        ) from error
+
+
+def reachable(host: str) -> str:
+    """The address at which this machine reaches something that listens on `host`."""
+    return {"0.0.0.0": LOOPBACK, "": LOOPBACK, "::": "::1"}.get(host, host)
+
+
+def local_url(hosts: str, port: int | str) -> str:
+    reach = reachable(hosts.split(",")[0])
+    return f"http://[{reach}]:{port}" if ":" in reach else f"http://{reach}:{port}"
+
+
+@contextmanager
+def logged_child(
+    command: Command, env: Mapping[str, str], log: Path
+) -> Iterator["subprocess.Popen[bytes]"]:
+    log.parent.mkdir(parents=True, exist_ok=True)
+    # A server holds nothing worth saving, and a busy one is slow to heed a polite signal.
+    kill = getattr(signal, "SIGKILL", signal.SIGTERM)
+    with log.open("wb") as sink, ExitStack() as stack:
+        try:
+            process = stack.enter_context(child(command, env=env, stdout=sink, orphan_signal=kill))
+        except OSError as error:
+            hint = "--server takes a llama-server built for this machine."
+            raise ServerError(f"cannot run {command[0]}: {error.strerror}", hint) from error
+        yield process
+
+
+def post_mortem(program: str, process: "subprocess.Popen[bytes]", log: Path) -> ServerError:
+    code = process.wait()
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _LOG_TAIL))
+        tail = file.read().decode(errors="replace")
+    return diagnose(program, tail, code, f"The log is {log}.")
+
+
+@contextmanager
+def start_server(
+    settings: ServeSettings, build: Build, *, host: str = LOOPBACK, port: int = 0
+) -> Iterator[Server]:
+    """Run the server, healthy, until the block ends. Port 0 takes any free port.
+
+    The log is kept if the server fails, or if the port was named.
+    """
+    host, named = address(settings, host, port)
+    port = claim_port(host.split(",")[0], named)
+    prefix = settings.given("--api-prefix") or ""
+    client = Client(local_url(host, port) + prefix, api_key(settings))
+    command = [str(build.server), *settings.arguments(host, port)]
+    if settings.given("--port") and not named:
+        command += ["--port", str(port)]
+    log = cache.home() / "logs" / f"llama-server-{port}.log"
+    with logged_child(command, build.environment(invariant=settings.invariant), log) as process:
+        server = Server(client, process, log)
+        while not client.is_healthy():
+            if process.poll() is not None:
+                raise server.post_mortem()
+            time.sleep(0.05)
+        try:
+            yield server
+        except ServerError as error:
+            hint = f"{error.hint} The log is {log}."
+            raise server.death() or ServerError(error.message, hint) from error
+        has_died = process.poll() is not None
+    if not (named or has_died):
+        log.unlink(missing_ok=True)

@@ -1,0 +1,262 @@
+"""From a model, its recipe and the user's choices to llama-server's arguments."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import cast, get_args
+
+from gguf_graft.errors import InputError
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.recipe.catalog import load_recipe, recipe_for
+from gguf_graft.recipe.schema import CacheType, Serving
+from gguf_graft.serving.drafters import Drafter, check_projector, detect_drafter, location_of
+from gguf_graft.storage import Location, Model, open_model
+from gguf_graft.storage.source import is_address
+
+LOOPBACK = "127.0.0.1"
+DEFAULT_PORT = 8899
+MAX_INVARIANT_DRAFT = 7
+
+_MEASURING_CTX = 8192
+_DRAFTER_DRAFT = 3  # llama-server's own default
+_LOOKUP_MATCH = 3  # the tokens that must recur before what followed them is drafted
+_DRAFTER_OPTIONS = ("--spec-", "-md", "--model-draft", "-hfd")
+_SECRETS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN", "-hft": "HF_TOKEN"}
+
+
+def option_name(word: str) -> str:
+    """llama-server takes `--ctx_size` for `--ctx-size`."""
+    return word.replace("_", "-") if word.startswith("--") else word
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    """Everything that decides how one model is served."""
+
+    model: Path
+    serving: Serving
+    recipe: str | None = None
+    has_head: bool = False
+    invariant: bool = True
+    server_args: tuple[str, ...] = ()
+    """The user's own arguments. They come last, so they win."""
+    drafter: Drafter | None = None
+    lookup: int = 0
+    """Tokens to draft from an earlier occurrence of the last few, ahead of any head."""
+    mmproj: str | None = None
+    rpc: tuple[str, ...] = ()
+    allow_no_key: bool = False
+    """Whether it may listen beyond loopback without an API key."""
+    ctx_is_chosen: bool = False
+    drafting_is_chosen: bool = False
+    """These two mark what the user asked for, which `serve` does not choose for them."""
+
+    @property
+    def drafts(self) -> bool:
+        """Whether anything drafts, also by the user's own arguments."""
+        return bool(self.serving.draft or self.lookup) or self.has_own_drafter
+
+    @property
+    def has_own_drafter(self) -> bool:
+        return bool(self.given("--spec-type", "-md", "--model-draft", "--spec-draft-model", "-hfd"))
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the server is told to accept drafts at random."""
+        return any(option_name(word).startswith("--spec-synth") for word in self.server_args)
+
+    @property
+    def cache_types(self) -> tuple[str, str]:
+        """For keys and for values."""
+        default = self.serving.cache_type
+        keys, values = self.given("-ctk", "--cache-type-k"), self.given("-ctv", "--cache-type-v")
+        return keys or default, values or default
+
+    @property
+    def kept_off_card(self) -> bool:
+        layers = self.given("-ngl", "--gpu-layers", "--n-gpu-layers") or self.serving.gpu_layers
+        return str(layers) == "0" or self.given("-dev", "--device") == "none"
+
+    def with_ctx(self, ctx: int) -> "ServeSettings":
+        return replace(self, serving=replace(self.serving, ctx=ctx))
+
+    def with_draft(self, draft: int) -> "ServeSettings":
+        if draft < 0:
+            raise InputError(f"cannot draft {draft} tokens", "Give --draft 0 or more.")
+        if draft and not (self.has_head or self.drafter):
+            raise InputError(
+                f"{self.model} has no head to draft with",
+                "Graft one on with `graft merge`, or give --draft-model.",
+            )
+        if self.drafter and draft > (longest := self.drafter.longest or draft):
+            raise InputError(
+                f"{self.drafter.location} cannot draft {draft} tokens",
+                f"Give --draft {longest} or less.",
+            )
+        return replace(self, serving=replace(self.serving, draft=draft))
+
+    def sized_for(self, reply_tokens: int) -> "ServeSettings":
+        """No more context than the built-in prompts need, which leaves memory for long drafts."""
+        if self.ctx_is_chosen:
+            return self
+        return self.with_ctx(min(self.serving.ctx, max(_MEASURING_CTX, 2 * reply_tokens)))
+
+    def plain(self) -> "ServeSettings":
+        """The baseline: no drafting, also none that the user's own arguments ask for."""
+        kept, dropping = [], False
+        for word in self.server_args:
+            if word.startswith("-"):
+                dropping = option_name(word).startswith(_DRAFTER_OPTIONS)
+            if not dropping:
+                kept.append(word)
+        return replace(self.with_draft(0), lookup=0, server_args=tuple(kept))
+
+    def given(self, *names: str) -> str | None:
+        """The value that the user's own arguments give to an option, by any of its names."""
+        pairs = reversed(list(pairwise(self.server_args)))
+        return next((value for word, value in pairs if option_name(word) in names), None)
+
+    def arguments(self, host: str = LOOPBACK, port: int | str = DEFAULT_PORT) -> list[str]:
+        serving = self.serving
+        keys, values = self.cache_types
+        options: dict[str, object] = {
+            "-m": self.model,
+            "--mmproj": self.mmproj,
+            "--rpc": ",".join(self.rpc) or None,
+            "--host": host,
+            "--port": port,
+            "-ngl": serving.gpu_layers,
+            "-fa": "on",
+            "-c": serving.ctx,
+            "-np": 1,  # more slots share a cache, and change the attention kernel
+            "-ctk": keys,
+            "-ctv": values,
+            "--temp": serving.temperature,
+            "--top-p": serving.top_p,
+            "--top-k": serving.top_k,
+            "--reasoning-effort": serving.reasoning_effort,
+        }
+        kinds = ["ngram-simple"] if self.lookup else []
+        if serving.draft:
+            kinds.append(self.drafter.spec_type if self.drafter else "draft-mtp")
+        options["--spec-type"] = ",".join(kinds) or None
+        if serving.draft:
+            options["-md"] = self.drafter and self.drafter.location
+            options |= {"--spec-draft-n-max": serving.draft, "-ctkd": keys, "-ctvd": values}
+        if self.lookup:  # the server never drafts fewer tokens than it matched
+            options["--spec-ngram-simple-size-n"] = min(_LOOKUP_MATCH, self.lookup)
+            options["--spec-ngram-simple-size-m"] = self.lookup
+        pairs = [(name, str(value)) for name, value in options.items() if value is not None]
+        return [*(word for pair in pairs for word in pair), "--jinja", *self.server_args]
+
+
+def serve_settings(
+    model: Location,
+    *,
+    ctx: int | None = None,
+    draft: int | None = None,
+    draft_model: Location | None = None,
+    lookup: int | None = None,
+    mmproj: Location | None = None,
+    cache_type: str | None = None,
+    recipe: str | Path | None = None,
+    rpc: Sequence[str] = (),
+    invariant: bool = True,
+    server_args: Sequence[str] = (),
+    allow_no_key: bool = False,
+    opened: dict[str, Model] | None = None,
+    observer: Observer = SILENT,
+) -> ServeSettings:
+    """The settings of `recipe`, or of the one that knows `model`, with the given ones on top.
+
+    With `opened`, which collects the headers that are read, the files may be remote.
+    """
+    _check_arguments(server_args)
+    _check_numbers(ctx, lookup, cache_type)
+
+    def read(location: Location) -> Model:
+        if opened is None and is_address(os.fspath(location)):
+            raise InputError(f"{location} is not a local file", "Download it, and give its path.")
+        found = open_model(location)
+        if opened is not None:
+            opened[location_of(found)] = found
+        return found
+
+    target = read(model)
+    if not target.head.has_trunk or target.architecture in ("dflash", "eagle3"):
+        raise InputError(
+            f"{model} is not a whole model",
+            "Graft a head onto its trunk with `graft merge TRUNK HEAD OUT`; "
+            "give a drafter to --draft-model, and a projector to --mmproj.",
+        )
+    if target.head.state in ("missing", "inconsistent"):
+        observer.note(f"The head of {model} is {target.head.state}; see `graft inspect`")
+    drafter = detect_drafter(read(draft_model), target) if draft_model else None
+    projector = read(mmproj) if mmproj else None
+    if projector:
+        check_projector(projector)
+
+    chosen = load_recipe(recipe) if recipe else recipe_for(target.metadata)
+    serving = chosen.serve if chosen else Serving()
+    is_own_recipe = recipe is not None and Path(recipe).is_file()
+    stated = target.metadata.integer(target.key("context_length"))
+    trained = stated or serving.ctx
+    serving = replace(
+        serving,
+        ctx=ctx or min(serving.ctx, trained),
+        cache_type=cast(CacheType, (cache_type or serving.cache_type).lower()),
+    )
+    settings = ServeSettings(
+        Path(location_of(target)),
+        serving,
+        chosen.name if chosen else None,
+        target.head.state == "present",
+        invariant,
+        tuple(server_args),
+        drafter,
+        lookup or 0,
+        location_of(projector) if projector else None,
+        tuple(rpc),
+        allow_no_key,
+        ctx_is_chosen=ctx is not None or is_own_recipe,
+        drafting_is_chosen=draft is not None or lookup is not None or is_own_recipe,
+    )
+    if own := settings.given("-c", "--ctx-size"):
+        own_ctx = (int(own) if own.isdecimal() else 0) or trained
+        settings = replace(settings.with_ctx(own_ctx), ctx_is_chosen=True)
+    if stated and settings.serving.ctx > stated:
+        observer.note(f"llama-server keeps a request to {stated:,} tokens, the trained length")
+    if draft is None and drafter and drafter.kind != "sidecar":
+        draft = min(drafter.longest or _DRAFTER_DRAFT, _DRAFTER_DRAFT)
+    elif draft is None:
+        draft = serving.draft if settings.has_head or drafter else 0
+    if invariant and max(draft, settings.lookup) > MAX_INVARIANT_DRAFT:
+        observer.note(f"Drafts of more than {MAX_INVARIANT_DRAFT} tokens may change the output")
+    return settings.with_draft(draft)
+
+
+def _check_arguments(server_args: Sequence[str]) -> None:
+    if server_args and not server_args[0].startswith("-"):
+        raise InputError(
+            f"unexpected argument {server_args[0]!r}",
+            "Give one model. Options for llama-server go after `--`.",
+        )
+    for word in server_args:
+        name = option_name(word.partition("=")[0])
+        if name in _SECRETS:
+            raise InputError(
+                f"{name} would show the secret to everyone who can list processes",
+                f"Put it in the environment variable {_SECRETS[name]}.",
+            )
+
+
+def _check_numbers(ctx: int | None, lookup: int | None, cache_type: str | None) -> None:
+    if ctx is not None and ctx < 1:
+        raise InputError(f"a context of {ctx} tokens holds nothing", "Give --ctx 1 or more.")
+    if lookup is not None and lookup < 0:
+        raise InputError(f"cannot look up {lookup} tokens", "Give --lookup 0 or more.")
+    if cache_type is not None and cache_type.lower() not in get_args(CacheType):
+        kinds = ", ".join(get_args(CacheType))
+        raise InputError(f"{cache_type!r} is not a cache type", f"Choose from {kinds}.")

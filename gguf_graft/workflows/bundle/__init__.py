@@ -1,1 +1,0 @@
-"""A release as one folder: the model, a server for it, and the evidence."""

@@ -1,0 +1,142 @@
+"""Choosing what the user left open, and a server that has been seen to do what it was asked."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from gguf_graft.engine.builds import Build
+from gguf_graft.errors import InputError
+from gguf_graft.findings import raise_first
+from gguf_graft.host import machine
+from gguf_graft.measure.drafting import Drafts, sample_drafts
+from gguf_graft.progress import SILENT, Observer
+from gguf_graft.serving.client import is_loopback
+from gguf_graft.serving.memory.buffers import MIB, Footprint
+from gguf_graft.serving.memory.fit import FitReport, find_budget, fit_request, unmodelled
+from gguf_graft.serving.needs import check_build
+from gguf_graft.serving.server import Server, address, api_key, start_server
+from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
+from gguf_graft.serving.tunings import recall
+from gguf_graft.storage import Model
+
+# llama-server's defaults for what it keeps of old prompts in host memory.
+_PROMPT_CACHE_MIB = 8192
+_CHECKPOINTS = 32
+
+
+@dataclass(frozen=True)
+class ServePlan:
+    settings: ServeSettings
+    tuned: bool
+    """Whether the drafting is what `tune` found."""
+    fit: FitReport | None
+    """None if memory was left to llama-server."""
+
+
+def fit(
+    settings: ServeSettings,
+    build: Build | None = None,
+    *,
+    vram: int | None = None,
+    stock: bool = False,
+    opened: Mapping[str, Model] | None = None,
+    observer: Observer = SILENT,
+) -> FitReport:
+    """Where the memory would go: on a card of `vram` bytes, or as `serve` would run it here."""
+    if option := unmodelled(settings):
+        raise InputError(f"fit cannot tell where {option} puts the memory", "Leave it out.")
+    is_here = build and vram is None and settings.model.is_file()
+    choices = _choices(settings, build, observer) if build and is_here else []
+    footprint = Footprint(settings, opened)
+    return _first_fit(choices or [settings], footprint, build, vram=vram, stock=stock)[1]
+
+
+def plan_serving(
+    settings: ServeSettings, build: Build | None, *, sized: bool = True, observer: Observer = SILENT
+) -> ServePlan:
+    """The tuned drafting and the longest context that fit. What cannot fit is refused."""
+    check_build(settings, build)
+    choices = _choices(settings, build, observer) if build else []
+    option = unmodelled(settings)
+    if option and sized:
+        observer.note(f"With {option}, graft does not check that the model fits in memory")
+    if option or not sized:
+        return ServePlan((choices or [settings])[0], bool(choices), None)
+
+    footprint = Footprint(settings)
+    chosen, report = _first_fit(choices or [settings], footprint, build)
+    if not report.fits:
+        cause, hint = report.refusal
+        if footprint.is_known:
+            raise InputError(cause, f"{hint} --no-fit skips this check.")
+        observer.note(f"By a rough estimate, {cause}. {hint}")
+    elif footprint.is_known and report.budget.rules.on_card and chosen.serving.gpu_layers is None:
+        # Left alone, llama-server would move blocks to the CPU to keep a margin of its own.
+        layers = footprint.target.number("block_count") + 1
+        chosen = replace(chosen, serving=replace(chosen.serving, gpu_layers=layers))
+    if report.fits:
+        chosen = chosen.with_ctx(report.ctx)
+    spare = machine.usable_memory() - sum(part.host for part in report.parts)
+    return ServePlan(_within_host(chosen, spare, footprint.state_size), bool(choices), report)
+
+
+@contextmanager
+def serve(
+    settings: ServeSettings,
+    build: Build,
+    *,
+    host: str = LOOPBACK,
+    port: int = DEFAULT_PORT,
+    observer: Observer = SILENT,
+) -> Iterator[tuple[Server, Drafts | None]]:
+    """Serve until the block ends. Also gives the drafts of a trial request, if drafting is on.
+
+    A server that does not draft fails. One trial cannot condemn a head, so that only warns.
+    """
+    hosts = address(settings, host, port)[0]
+    if not all(map(is_loopback, hosts.split(","))) and not api_key(settings):
+        observer.note(f"Anyone who can reach {hosts} can use this server")
+    observer.progress(f"Loading {settings.model.name}")
+    with start_server(settings, build, host=host, port=port) as server:
+        drafts = sample_drafts(server.client) if settings.serving.draft else None
+        if drafts and (failure := drafts.failure()):
+            if not drafts.drafted:
+                raise_first([failure])
+            observer.note(f"Possibly a {failure.message}. `graft probe` will tell.")
+        yield server, drafts
+
+
+def _choices(settings: ServeSettings, build: Build, observer: Observer) -> list[ServeSettings]:
+    if settings.drafting_is_chosen or settings.has_own_drafter:
+        return []
+    return [way.applied(settings) for way in recall(settings, build, observer)]
+
+
+def _first_fit(
+    choices: list[ServeSettings],
+    footprint: Footprint,
+    build: Build | None,
+    *,
+    vram: int | None = None,
+    stock: bool = False,
+) -> tuple[ServeSettings, FitReport]:
+    """The first of `choices` that fits, or else the first."""
+    budget = find_budget(choices[0], build, vram=vram, stock=stock)
+    reports = ((choice, fit_request(choice, footprint, budget)) for choice in choices)
+    first = next(reports)
+    return first if first[1].fits else next((pair for pair in reports if pair[1].fits), first)
+
+
+def _within_host(settings: ServeSettings, spare: int, state_size: int) -> ServeSettings:
+    """Keep the saved prompts, which pile up over a day, to a part of the host's `spare` bytes."""
+    limits: list[str] = []
+    prompts = max(0, spare) // 4 // MIB
+    is_set = settings.given("-cram", "--cache-ram") or os.environ.get("LLAMA_ARG_CACHE_RAM")
+    if prompts < _PROMPT_CACHE_MIB and not is_set:
+        limits += ["--cache-ram", str(prompts)]
+    checkpoints = max(2, spare // 4 // max(state_size, 1))
+    is_set = settings.given("-ctxcp", "--ctx-checkpoints")
+    if checkpoints < _CHECKPOINTS and not (is_set or os.environ.get("LLAMA_ARG_CTX_CHECKPOINTS")):
+        limits += ["--ctx-checkpoints", str(checkpoints)]
+    return replace(settings, server_args=(*limits, *settings.server_args))

@@ -1,1 +1,0 @@
-"""Saved results, as Markdown tables and SVG charts."""

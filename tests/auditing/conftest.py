@@ -1,0 +1,3 @@
+from tests.storage.conftest import pauses, site
+
+__all__ = ["pauses", "site"]

@@ -1,0 +1,124 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from gguf_graft.results import charts
+from gguf_graft.results.files import Curve, Figure, Point, load_result, make_result, save_result
+from gguf_graft.results.subject import Hardware, ModelFile, Subject
+from tests.builders import listing
+
+SAMPLE = Path(__file__).parents[1] / "samples/publishing/result-v1.json"
+SUBJECT = Subject(
+    [ModelFile("model", "m_Q4_K.gguf", 1, "ab" * 32)],
+    hardware=Hardware("cpu", 2, 1, "Linux", ["CUDA0: Some card"]),
+)
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+@pytest.fixture
+def save(tmp_path):
+    def make(name, kind="probe", subject=SUBJECT, **fields) -> Path:
+        path = tmp_path / f"{name}.json"
+        save_result(make_result(kind, subject, **{"label": name, **fields}), path)
+        return path
+
+    return make
+
+
+def heights(svg: Path, colour: str) -> list[float]:
+    """Of the first line in this colour."""
+    paths = ElementTree.parse(svg).iter(f"{SVG}path")
+    line = next(p for p in paths if f"fill: none; stroke: {colour}" in p.get("style", ""))
+    return [-float(y) for y in re.findall(r"[ML] \S+ (\S+)", line.get("d"))]
+
+
+def test_tables_and_charts_show_the_results_and_repeat_exactly(command, save, tmp_path):
+    for name, rates in (("fork", (90.0, 60.0, 50.0)), ("stock", (50.0, 40.0, 10.0))):
+        points = [Point(1024 * n, [r + 9, r, r - 1]) for n, r in enumerate(rates)]
+        save(f"{name}-speed", "speed", label=name, curves=[Curve("decode", points[::-1])])
+        costs = Curve("batch_cost", [Point(1, [1.0]), Point(8, [200 / rates[0]])], "depth 0")
+        save(f"{name}-widths", "batches", label=name, curves=[costs])
+    (tmp_path / "other.json").write_text("{}")
+    first, second = tmp_path / "a", tmp_path / "b"
+    text = command("report", tmp_path, "--out", first).out
+    assert text == (first / "report.md").read_text()
+    assert "| 1,024 | 60 (59 to 69) | 40 (39 to 49) |\n" in text
+    assert "| 8 | 2.222 | 4 |\n" in text
+    assert "[fork, depth 0](../fork-widths.json)" in text
+    assert "| m_Q4_K.gguf `abababababab` | - | Some card |" in text
+
+    top, middle, bottom = heights(first / "speed.svg", charts.COLOURS[0])
+    assert (top - middle) / (middle - bottom) == pytest.approx(3)
+    assert heights(first / "speed.svg", charts.COLOURS[1])[0] == pytest.approx(bottom)
+    words = {node.text for node in ElementTree.parse(first / "overview.svg").iter(f"{SVG}text")}
+    assert {"Cost by batch width", "Some card", "fork", "stock, depth 0"} <= words
+
+    assert command("report", tmp_path, "--out", second).code == 0
+    assert listing(first) == ["batch-cost.svg", "overview.svg", "report.md", "speed.svg"]
+    for path in first.iterdir():
+        assert path.read_bytes() == (second / path.name).read_bytes()
+        assert path.stat().st_size < 30_000
+
+
+@pytest.mark.parametrize("page", ["#ffffff", "#0d1117"])
+def test_every_colour_shows_on_a_light_and_a_dark_page(page):
+    def luminance(colour: str) -> float:
+        channels = [byte / 255 for byte in bytes.fromhex(colour[1:])]
+        linear = [c / 12.92 if c < 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels]
+        return 0.05 + 0.2126 * linear[0] + 0.7152 * linear[1] + 0.0722 * linear[2]
+
+    for colour in (charts.INK, *charts.COLOURS):
+        low, high = sorted([luminance(colour), luminance(page)])
+        assert high / low > 3
+
+
+def test_failures_errors_and_simulations_are_not_hidden(command, save, tmp_path):
+    simulated = replace(SUBJECT, flags=["--spec-synth-rates", "0.7"])
+    files = [
+        save("a", label="m", passed=True, figures=[Figure("rate", 12.345, "tok/s", 0.456)]),
+        save("b", label="m", passed=False, figures=[Figure("count", 12345)]),
+        save("c", subject=simulated, figures=[Figure("rate", 0.0, "tok/s")]),
+    ]
+    text = command("report", *files, files[0], "--out", tmp_path).out
+    assert "| [m](a.json) | [m (2)](b.json) | [c, simulated acceptance](c.json) |" in text
+    assert "| verdict | passed | **FAILED** | - |" in text
+    assert "| rate (tok/s) | 12.35 ± 0.46 | - | 0 |" in text
+    assert "| count | - | 12,345 | - |" in text
+
+
+def test_a_server_that_graft_did_not_start_is_not_taken_for_a_cpu(command, save, tmp_path):
+    by_url = replace(SUBJECT, hardware=replace(SUBJECT.hardware, devices=[]))
+    files = [save("a", subject=by_url), save("b", subject=replace(by_url, invariant=True))]
+    text = command("report", *files, "--out", tmp_path).out
+    assert re.findall(r"cpu, 2 cores(.*?) \|", text) == [", GPU not known", ""]
+
+
+def test_a_label_is_never_markup(command, save, tmp_path):
+    label = "_<script>$\\x$ | [a](b)\n模"
+    path = save("a b", label=label, curves=[Curve("decode", [Point(0, [1.0])])], command=["`<i>"])
+    text = command("report", path, "--out", tmp_path).out
+    assert r"[\_&lt;script&gt;\$\\x\$ \| \[a\](b)\\n模](a%20b.json)" in text
+    assert "<" not in text
+    words = [node.text for node in ElementTree.parse(tmp_path / "speed.svg").iter(f"{SVG}text")]
+    assert label.replace("\n", "\\n") in words
+
+
+def test_bad_input_writes_nothing(command, save, tmp_path):
+    out, other = tmp_path / "out", tmp_path / "probe.json"
+    other.write_text('{"format_version": 1, "passed": true}')
+    assert command("report", other, "--out", out).refused("is not a result")
+    assert command("report", tmp_path, "--out", out).refused("holds no results")
+    assert not out.exists()
+    (tmp_path / "report.md").write_text("mine")
+    assert command("report", save("a"), "--out", tmp_path).refused("already exists")
+    assert (tmp_path / "report.md").read_text() == "mine"
+
+
+def test_the_frozen_result():
+    result = load_result(SAMPLE)
+    assert (result.kind, result.passed) == ("numerics", True)
+    assert result.subject.models[0].sha256.startswith("d4108701d20c9978")
+    assert [point.x for point in result.curves[0].points] == list(range(1, 9))

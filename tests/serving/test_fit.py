@@ -1,0 +1,228 @@
+import json
+import shutil
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+
+from gguf_graft import assets, extract
+from gguf_graft.engine.builds import MANIFEST, Manifest
+from gguf_graft.serving.memory.allocator import Graph, Node
+from gguf_graft.serving.memory.buffers import MIB, Footprint, Rules, reported_buffers
+from gguf_graft.serving.rpc import start_worker
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import serve_settings
+from tests import builders
+from tests.companions import hollow_27b, small_llama
+from tests.hub_server import serving
+from tools.bench_fit import compare, fill
+from tools.server_log import REPLIED, read_log
+from tools.tiny_models import FAMILIES, with_draft_vocabulary
+
+DONOR = assets.SAPLING_DONOR
+F16_DRAFT_CACHE = ("--", "-ctkd", "f16", "-ctvd", "f16")
+FAT_TABLE = 7_012_820_512 - 6_297_658_848  # the published files' sizes
+
+
+@pytest.fixture(scope="module")
+def big(tmp_path_factory):
+    return hollow_27b(tmp_path_factory.mktemp("hollow") / "27b.gguf")
+
+
+@pytest.fixture
+def card(programs, home):
+    """A patched build that finds an RTX 3060 with this many MiB free."""
+
+    def make(free: int, capability="8.6") -> Path:
+        programs("driver/nvidia-smi", f"echo {capability}")
+        line = f"  CUDA0: RTX 3060 (12044 MiB, {free} MiB free)"
+        server = programs("build/llama-server", f"echo 'Available devices:'; echo '{line}'")
+        made = Manifest("llama-cpp-python 0", "0" * 12, ["a.patch"], [], [], ["86"], "13.0", None)
+        server.with_name(MANIFEST).write_text(json.dumps({"format_version": 1, **asdict(made)}))
+        return server
+
+    return make
+
+
+def parts(report) -> dict[str, int]:
+    return {part["name"]: part["card"] for part in report["parts"]}
+
+
+def test_the_allocator_leaves_holes_and_reuses_what_fits():
+    small, kept = Node(128), Node(128)
+    last = Node(128, [kept], "in place")
+    graph = Graph()
+    graph.expand(small, kept, Node(0, [small]), Node(256), last)
+    assert graph.buffers(on_card=False) == (0, 512)  # 384 are alive, but 256 miss the hole
+
+
+@pytest.mark.parametrize(
+    ("model", "choices"),
+    [
+        (DONOR, {"ctx": 8192}),
+        (DONOR, {"ctx": 32768, "draft": 7, "cache_type": "f16"}),
+        (DONOR, {"ctx": 1000, "draft": 0, "cache_type": "q8_0", "server_args": ["-ub", "128"]}),
+        (assets.SAPLING_TRUNK, {"ctx": 8192}),
+        (small_llama(), {"ctx": 2048}),
+        (FAMILIES["llama"](), {"ctx": 2048, "draft": 3}),
+        (FAMILIES["qwen2"](), {"ctx": 512, "cache_type": "q8_0"}),
+        (with_draft_vocabulary(FAMILIES["qwen3"](), range(0, 512, 2)), {"ctx": 2048}),
+    ],
+)
+def test_it_is_within_2_percent_of_the_servers_buffers(fork, tmp_path, model, choices):
+    path = model if isinstance(model, Path) else model.write(tmp_path / "llama.gguf")
+    assert abs(compare(serve_settings(path, **choices), fork)["error"]) < 0.02
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3moe"])
+def test_so_is_the_heads_share_where_the_trunks_is_an_estimate(fork, tmp_path, family):
+    path = FAMILIES[family]().write(tmp_path / "model.gguf")
+    drafted, plain = (compare(serve_settings(path, draft=draft), fork) for draft in (3, 0))
+    expected, reported = (drafted[side] - plain[side] for side in ("fit_mib", "reported_mib"))
+    assert expected == pytest.approx(reported, rel=0.02)
+
+
+def test_so_it_is_at_the_27bs_widths_and_longest_context(fork, tmp_path):
+    path = hollow_27b(tmp_path / "wide.gguf", blocks=4, vocab=4096)
+    assert abs(compare(serve_settings(path, ctx=262144), fork)["error"]) < 0.02
+
+
+def test_a_models_own_head_is_counted_beside_a_sidecar(fork, tmp_path):
+    sidecar = extract(DONOR, tmp_path / "mtp.gguf", sidecar=True).output
+    assert abs(compare(serve_settings(DONOR, ctx=256, draft_model=sidecar), fork)["error"]) < 0.01
+
+
+def test_the_benchmarks_prompt_fills_the_context(fork):
+    row = fill(DONOR, fork, ["--ctx", "512"], time.monotonic() + 600)
+    assert (row["passed"], row["timings"]["prompt_n"] + row["timings"]["predicted_n"]) == (
+        True,
+        448,
+    )
+
+
+def test_so_is_the_part_that_goes_on_a_device(fork):
+    with start_worker(fork, port=0, threads=1) as worker:
+        settings = serve_settings(
+            DONOR, cache_type="f16", rpc=[worker.address], server_args=["-lv", "4"]
+        )
+        with start_server(settings, fork) as server:
+            server.client.post("/completion", {"prompt": "def", "n_predict": 4})
+            reported = reported_buffers(read_log(server, REPLIED), r"RPC0\S*")
+    found = Footprint(settings).parts(settings, Rules())
+    expected = sum(part.card for part in found)
+    assert expected / MIB == pytest.approx(sum(size for _, size in reported), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("ctx", "more", "table", "measured"),
+    [
+        (131072, F16_DRAFT_CACHE, FAT_TABLE, 10638),
+        (163840, (), FAT_TABLE, 11726),
+        (131072, F16_DRAFT_CACHE, 0, 9956),
+        (196608, (), 0, 11990),
+    ],
+)
+def test_upstreams_rules_give_the_recipes_figures(command, big, ctx, more, table, measured):
+    report = command("fit", big, "--stock", "--vram", "24G", "--ctx", ctx, "--json", *more).json
+    assert (report["needed"] + table) / MIB == pytest.approx(measured, rel=0.03)
+
+
+def test_what_fits_plain_may_not_with_drafts_and_every_way_out_does_fit(command, big):
+    request = ["fit", big, "--vram", "12G", "--ctx", "256k", "--json"]
+    assert command(*request, "--draft", 0).code == 0
+    result = command(*request, "--draft", 5)
+    report, sizes = result.json, parts(result.json)
+    assert (result.code, report["fits"]) == (1, False)
+    assert report["shortfall"] == report["needed"] - 12288 * MIB > 0
+    assert sizes["state snapshots"] == 5 * sizes["recurrent state"]
+    assert min(sizes["draft cache"], sizes["compute"]) > 250 * MIB
+    assert round(sizes["draft compute"] / MIB) == 81
+
+    ways = result.err.splitlines()[-1].removeprefix("hint: These fit: ").rstrip(".").split("; ")
+    assert len(ways) > 1
+    for way in ways:
+        assert command(*request, "--draft", 5, *way.split()).code == 0
+    assert command(*request, "--draft", 5, "--ctx", report["largest_ctx"] + 256).code == 1
+
+
+def test_a_context_beyond_the_trained_length_is_not_promised(command):
+    assert "keeps a request to 32,768 tokens" in command("fit", DONOR, "--ctx", "64k").err
+    assert command("fit", DONOR, "--", "--ctx_size", 512).out.startswith("512 tokens")
+
+
+def test_a_card_too_small_for_the_weights(command, big):
+    result = command("fit", big, "--vram", "4GB")
+    assert (result.code, "Largest context: 0" in result.out) == (1, True)
+    assert "No context fits" in result.err
+
+
+def test_the_cache_is_summed_block_by_block(command, tmp_path):
+    keys = {".attention.head_count_kv": ("I", [0, 0, 8, 0]), ".attention.head_count": ("I", 8)}
+    keys |= {".attention.key_length": ("I", 64), ".attention.value_length": ("I", 32)}
+    outline = builders.model(blocks=4, arch="jamba", keys=keys)
+    for name in (f"blk.{block}.attn_output.weight" for block in range(4)):
+        outline.tensors[name] = builders.floats(name, (8, 8))
+    path = outline.write(tmp_path / "hybrid.gguf")
+    report = command("fit", path, "--vram", "8G", "--ctx", 1024, "--json").json
+    assert parts(report)["cache"] == 1024 * 8 * (64 + 32) * 2
+    assert "jamba" in report["doubts"][0]
+
+
+def test_a_remote_file_costs_only_its_header(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    shutil.copyfile(DONOR, tmp_path / "donor.gguf")
+    with serving(tmp_path) as site:
+        remote = command("fit", site.url("donor.gguf"), "--vram", "1G", "--json").json
+    assert remote["parts"] == command("fit", DONOR, "--vram", "1G", "--json").json["parts"]
+    assert site.sent < DONOR.stat().st_size / 10
+
+
+def test_serve_takes_the_longest_context_that_the_card_has_room_for(command, big, card):
+    def chosen(server, *more):
+        return command("serve", big, "--server", server, "--dry-run", "--json", *more).json
+
+    plan = chosen(card(10000))
+    ctx = plan["settings"]["ctx"]
+    assert 131072 < ctx == plan["fit"]["largest_ctx"] < 262144
+    assert 0 <= 10000 * MIB - plan["fit"]["needed"] < 8 * MIB
+    assert f"-c {ctx} " in " ".join(plan["command"])
+    assert chosen(card(10000, capability="7.5"))["settings"]["ctx"] < 0.85 * ctx
+    assert 0.9 * ctx < chosen(card(10000, capability="9.0"))["settings"]["ctx"] < ctx
+    assert chosen(card(10000), "--no-fit")["settings"]["ctx"] == 131072
+    assert chosen(card(10), "--", "-ngl", "20")["fit"] is None
+
+
+def test_serve_refuses_what_cannot_fit(command, big, card, monkeypatch):
+    monkeypatch.setenv("CONTEXT", "256k")
+    result = command("serve", big, "--server", card(10000))
+    assert result.refused("more than the 10,000 MiB free on CUDA0: RTX 3060")
+    assert "These fit: --ctx" in result.err
+    monkeypatch.delenv("CONTEXT")
+    assert command("serve", big, "--server", card(5000)).refused("2,048 tokens needs")
+
+
+def test_saved_prompts_are_kept_within_a_small_hosts_memory(command, big, card, monkeypatch):
+    def limits(free, *more):
+        monkeypatch.setattr("gguf_graft.host.machine.usable_memory", lambda: free << 30)
+        words = command("serve", big, "--server", card(11000), "--dry-run", *more).out.split()
+        names = ("--cache-ram", "--ctx-checkpoints")
+        return [int(words[words.index(name) + 1]) for name in names if name in words]
+
+    prompts, checkpoints = limits(8)
+    assert (1500 < prompts < 2048, checkpoints) == (True, 12)
+    assert limits(64) == []
+    assert limits(8, "--", "--cache-ram", "9") == [9, 12]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--vram", "lots"], "not a size"),
+        (["--ctx", "-1"], "not a number of tokens"),
+        (["--", "-ot", "exps=CPU"], "cannot tell where -ot"),
+        (["--", "-ctk", "q9"], "not a cache type"),
+    ],
+)
+def test_bad_input(command, options, cause):
+    assert command("fit", DONOR, *options).refused(cause)
