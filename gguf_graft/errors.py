@@ -4,10 +4,17 @@
 class GraftError(Exception):
     """Something the user can put right: a one-line cause, and a hint at what to do next."""
 
+    kind = "GraftError"
+    """What `--json` calls it: the name of its nearest public class."""
+
     def __init__(self, message: str, hint: str = "") -> None:
         super().__init__(message)
         self.message = message
         self.hint = hint
+
+    def __init_subclass__(cls) -> None:
+        if not cls.__name__.startswith("_"):
+            cls.kind = cls.__name__
 
 
 class InputError(GraftError):

@@ -21,6 +21,7 @@ pytest_plugins = ["tests.machine_fixtures", "tests.server_fixtures"]
 
 # llama.cpp's threads spin while they wait, and crawl when the cores are shared.
 os.environ.setdefault("LLAMA_ARG_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(scope="session")

@@ -11,21 +11,12 @@ import typing
 from collections.abc import Iterator
 from typing import Any
 
-import typer
-
 import gguf_graft
 from gguf_graft.cli import main
 
 
-def commands(command: Any, path: str = "graft") -> Iterator[tuple[str, Any]]:
-    """Each command and group with the words that reach it, in the order of --help."""
-    yield path, command
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from commands(inner, f"{path} {name}")
-
-
 def _command_line() -> Iterator[str]:
-    for path, command in commands(typer.main.get_command(main.build_app())):
+    for path, command in main.commands():
         arguments = [each for each in command.params if each.param_type_name == "argument"]
         yield path
         for index, argument in enumerate(arguments):

@@ -2,18 +2,22 @@
 
 python tools/refresh_patches.py checkout TREE   # the pinned source, then one commit a patch
 python tools/refresh_patches.py export TREE     # the commits since the tag `upstream`
+
+Files that upstream lacks are kept whole, in patches/files/. The patches hold only the rest.
 """
 
 import argparse
 import os
+import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from gguf_graft import assets
-from gguf_graft.engine.patches import read_series
+from gguf_graft.engine.patches import OWN_FILES, read_series
 from gguf_graft.engine.sources import fetch_source
-from gguf_graft.engine.trees import sync_tree
+from gguf_graft.engine.trees import source_files, sync_tree
 from gguf_graft.errors import CheckFailed, GraftError, InputError
 from gguf_graft.host import programs
 
@@ -32,15 +36,19 @@ def git(tree: Path, *arguments: str | Path, hint: str = "") -> str:
 def checkout(tree: Path, patches: Path, source: str | None) -> None:
     if tree.exists() and any(tree.iterdir()):
         raise InputError(f"{tree} is not empty", "Name a new folder.")
-    series = read_series(patches)
+    series = [patch for patch in read_series(patches) if not patch.name.startswith(OWN_FILES)]
     sync_tree(fetch_source(source).tree, tree)
     git(tree, "init", "--quiet")
     git(tree, "add", "--all", "--force")
     git(tree, "commit", "--quiet", "--message", BASE)
     git(tree, "tag", BASE)
+    if (patches / OWN_FILES).is_dir():
+        shutil.copytree(patches / OWN_FILES, tree, dirs_exist_ok=True)
+        git(tree, "add", "--all", "--force")
+        git(tree, "commit", "--quiet", "--allow-empty", "--message", "the fork's own files")
     hint = "Resolve it there, run `git am --continue`, then export."
     git(tree, "am", "--3way", "--keep-cr", *(patches / patch.name for patch in series), hint=hint)
-    print(f"{tree}: {len(series)} commits on the tag {BASE}")
+    print(f"{tree}: {len(series)} patches on the tag {BASE}")
 
 
 def export(tree: Path, patches: Path, check: bool) -> None:
@@ -50,20 +58,27 @@ def export(tree: Path, patches: Path, check: bool) -> None:
         raise InputError(f"{tree} is halfway through a rebase or `git am`", "Finish that first.")
     if git(tree, "status", "--porcelain").strip():
         print(f"note: uncommitted changes in {tree} are left out", file=sys.stderr)
+    added = ("--name-only", "--no-renames", "--diff-filter=A", "-z", f"refs/tags/{BASE}", "HEAD")
+    own = list(filter(None, git(tree, "diff", *added).split("\0")))
     with tempfile.TemporaryDirectory() as scratch:
         # Nothing that varies between clones goes in, so an unchanged patch keeps its bytes.
         style = ("--zero-commit", "--no-signature", "--no-numbered", "--abbrev=7")
-        git(tree, "format-patch", *style, "--output-directory", scratch, f"refs/tags/{BASE}")
+        which = (f"refs/tags/{BASE}", "--", ".", *(f":(exclude,literal){name}" for name in own))
+        git(tree, "format-patch", *style, "--output-directory", scratch, *which)
         new = {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
+    for name in own:
+        new[OWN_FILES + name] = subprocess.check_output(["git", "show", f"HEAD:{name}"], cwd=tree)
     if not new:
         raise InputError(f"{tree} has no commits since {BASE}", "Commit your changes first.")
     old = {file.name: file.read_bytes() for file in patches.glob("*.patch")}
+    for file in source_files(patches / OWN_FILES):
+        old[OWN_FILES + file.as_posix()] = (patches / OWN_FILES / file).read_bytes()
     changed = sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
     if check and changed:
         raise CheckFailed(f"out of date: {', '.join(changed)}", "Export without --check.")
-    patches.mkdir(exist_ok=True)
     for name in changed:
         if name in new:
+            (patches / name).parent.mkdir(parents=True, exist_ok=True)
             (patches / name).write_bytes(new[name])
         else:
             (patches / name).unlink()

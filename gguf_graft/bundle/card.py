@@ -35,7 +35,13 @@ class Credits:
     """Markdown to open the card with."""
 
 
-def model_card(found: Validation, credits: Credits, intro: str, results: Sequence[str]) -> bytes:
+def model_card(
+    found: Validation,
+    credits: Credits,
+    intro: str,
+    results: Sequence[str],
+    is_trunk_local: bool = False,
+) -> bytes:
     data = ModelCardData(
         license=credits.license_id,
         base_model=list(credits.base_models) or None,
@@ -46,7 +52,7 @@ def model_card(found: Validation, credits: Credits, intro: str, results: Sequenc
         f"---\n{data.to_yaml()}\n---",
         f"# {escaped(found.name)}",
         *([intro.strip()] if intro.strip() else []),
-        *(_running(found.platform) if found.platform else _rebuilding(found)),
+        *(_running(found.platform) if found.platform else _rebuilding(found, is_trunk_local)),
         *_fork(found),
         *_files(found),
         "## Results",
@@ -84,7 +90,7 @@ def _running(platform: Platform) -> Iterator[str]:
     )
 
 
-def _rebuilding(found: Validation) -> Iterator[str]:
+def _rebuilding(found: Validation, is_trunk_local: bool) -> Iterator[str]:
     [model], [trunk] = found.files("model"), found.files("trunk")
     yield "## Make the model"
     yield (
@@ -93,7 +99,9 @@ def _rebuilding(found: Validation) -> Iterator[str]:
         "`--input trunk=PATH`. With graft installed:"
     )
     serve = ["graft", "serve", f"model/{model.name}", "--recipe", names.RECIPE]
-    yield f"```sh\ngraft recipe run {names.RECIPE} model\n{shlex.join(serve)}\n```"
+    run = ["graft", "recipe", "run", names.RECIPE, "model"]
+    run += ["--input", f"trunk={trunk.name}"] * is_trunk_local
+    yield f"```sh\n{shlex.join(run)}\n{shlex.join(serve)}\n```"
 
 
 def _fork(found: Validation) -> Iterator[str]:

@@ -39,6 +39,8 @@ class Contents:
     platform: Platform | None = None
     findings: list[Finding] = field(default_factory=list)
     results: dict[str, Result] = field(default_factory=dict)
+    local_trunk: str | None = None
+    """The file that a thin bundle's users must bring, if its recipe has no address for it."""
 
 
 def add_server(
@@ -134,7 +136,8 @@ def add_head(
         ModelFile("model", name, model.size, parts.model_sha256),
     ]
     rebuilds = Check("rebuilds", True, "merging the head into the trunk gives the model's hash")
-    contents = Contents(models, [rebuilds, origin])
+    local_trunk = None if is_address(location) else location
+    contents = Contents(models, [rebuilds, origin], local_trunk=local_trunk)
     if not is_address(location):
         message = "the recipe has no address for the trunk, so users must bring their own copy"
         contents.findings.append(Finding("warning", "no-trunk-address", location, message))

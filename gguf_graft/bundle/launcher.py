@@ -12,7 +12,7 @@ from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 
 _FILE_OPTIONS = ("-m", "-md", "--mmproj")
 _VARIABLES = {"--port": '"$port"', "-c": '"$context"'}
-_RESERVED = ("--port", "--host", "-c", "--ctx-size", "--rpc")
+_RESERVED = ("--port", "--host", "--ctx-size", "--rpc")
 
 _SCRIPT = """\
 #!/bin/sh
@@ -56,10 +56,11 @@ def check_movable(settings: ServeSettings) -> None:
     if settings.has_own_drafter or settings.simulated:
         hint = "Use --draft, --draft-model or --lookup."
         raise InputError("a bundle cannot set up drafting by further arguments", hint)
-    for word in settings.server_args:
-        if word in _RESERVED:
+    for option in settings.own.options:
+        if option.name in _RESERVED:
             hint = "Use --ctx for the context. The rest is given to serve.sh when it runs."
-            raise InputError(f"{word} cannot be built into serve.sh", hint)
+            raise InputError(f"{option.words[0]} cannot be built into serve.sh", hint)
+    for word in settings.server_args:
         if os.path.isfile(word):  # noqa: PTH113 - a template may be too long for Path.is_file
             hint = "Leave it out. `graft edit` can put a chat template into the model."
             raise InputError(f"{word} is a file that the bundle would not have", hint)

@@ -1,6 +1,7 @@
 """Make a bundle: audit the weights, gather the parts, try them, and only then name the folder."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -46,6 +47,8 @@ class PackReport:
     size: int
     files: list[str]
     validation: Validation
+    trial_command: str = ""
+    """The shell line with which to try the bundle."""
 
 
 def pack(
@@ -103,7 +106,22 @@ def pack(
             )
         found = _finish(assembly, contents, audits, evidence, licensing, credits, intro)
     files = sorted(assembly.hashes)
-    return PackReport(Path(folder), sum((target / f).stat().st_size for f in files), files, found)
+    size = sum((target / name).stat().st_size for name in files)
+    use = _trial_command(Path(folder), settings, contents, trunk)
+    return PackReport(Path(folder), size, files, found, use)
+
+
+def _trial_command(
+    folder: Path, settings: ServeSettings, contents: parts.Contents, trunk: Location | None
+) -> str:
+    if contents.platform:
+        return shlex.join(["sh", str(folder / names.LAUNCHER)])
+    run = ["graft", "recipe", "run", str(folder / names.RECIPE)]
+    if not contents.local_trunk:
+        return shlex.join(run)
+    run += ["--input", f"trunk={trunk or contents.local_trunk}"]
+    make_trunk = ["graft", "strip", str(settings.model), contents.local_trunk]
+    return " && ".join(map(shlex.join, [run] if trunk else [make_trunk, run]))
 
 
 def _finish(
@@ -154,7 +172,7 @@ def _finish(
         **licensing.files,
         names.NOTICE: licensing.notice,
         names.VALIDATION: encode_json(found),
-        names.CARD: model_card(found, credits, intro, blocks),
+        names.CARD: model_card(found, credits, intro, blocks, bool(contents.local_trunk)),
     }.items():
         assembly.add(name, content)
     return found

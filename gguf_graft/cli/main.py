@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from typing import Annotated, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -75,6 +75,17 @@ def build_app() -> typer.Typer:
     return app
 
 
+def commands(root: Any = None, path: str = "graft") -> Iterator[tuple[str, Any]]:
+    """The program and then each of its commands, with the words that reach it."""
+    command = root or typer.main.get_command(build_app())
+    for parameter in command.params:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""  # or --help would show <bool> beside it
+    yield path, command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, f"{path} {name}")
+
+
 def run(argv: Sequence[str]) -> int:
     """Run one command and return its exit code."""
     args = list(argv)
@@ -86,13 +97,16 @@ def run(argv: Sequence[str]) -> int:
         return code
 
     try:
-        code = build_app()(args, prog_name="graft", standalone_mode=False) or 0
+        code = dict(commands())["graft"](args, prog_name="graft", standalone_mode=False) or 0
     except GraftError as error:
         code = EXIT_CHECK_FAILED if isinstance(error, CheckFailed) else EXIT_BAD_INPUT
-        return fail(code, type(error).__name__, error.message, error.hint)
+        return fail(code, error.kind, error.message, error.hint)
     except typer.TyperException as error:
-        command = getattr(getattr(error, "ctx", None), "command_path", "graft")
-        hint = f"See `{command} --help`."
+        context = getattr(error, "ctx", None)
+        hint = f"See `{context.command_path if context else 'graft'} --help`."
+        names = [parameter.name for parameter in context.command.params] if context else []
+        if hasattr(error, "option_name") and "server_args" in names:
+            hint = f"Put llama-server's own options after `--`, as in `-- -ub 64`. {hint}"
         return fail(EXIT_BAD_INPUT, "UsageError", error.format_message(), hint)
     except (KeyboardInterrupt, typer.Abort):
         code = EXIT_INTERRUPTED

@@ -97,6 +97,10 @@ ServerPath = Annotated[
     typer.Option("--server", metavar="PATH", help="Use this llama-server, or this build folder."),
 ]
 Stock = Annotated[bool, typer.Option("--stock", help="Use the build without graft's patches.")]
+ServedModel = Annotated[
+    str | None,
+    typer.Option("--model", metavar="NAME", help="With a URL that serves several: which."),
+]
 ServerArgs = Annotated[
     list[str] | None,
     typer.Argument(metavar="[-- ARGS]", help="More arguments for llama-server."),

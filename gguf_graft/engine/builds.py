@@ -38,10 +38,12 @@ class Manifest:
     cuda_release: str | None
     processor_key: str | None
     """Names the processor that the code is tuned to. None for a portable build."""
+    foreign_patches: bool = False
+    """The series is not graft's, so none of the fork's promises hold."""
 
     @property
     def kind(self) -> str:
-        if not self.source.startswith("llama-cpp-python "):
+        if self.foreign_patches or not self.source.startswith("llama-cpp-python "):
             return "custom"
         return "patched" if self.patches else "stock"
 

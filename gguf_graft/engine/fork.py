@@ -193,6 +193,7 @@ def _build(
         cuda_architectures=list(backend.architectures),
         cuda_release=backend.cuda_release,
         processor_key=None if backend.portable else cache.key(machine.processor()),
+        foreign_patches=series not in ((), read_series(assets.PATCHES)),
     )
     compilers = [os.environ.get(name, "") for name in _COMPILER_VARIABLES]
     settings = [backend.flags, backend.cuda_release, manifest.processor_key, compilers]

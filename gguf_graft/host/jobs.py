@@ -61,5 +61,5 @@ def report(main: Callable[..., Events], arguments: str) -> None:
             for event in main(**pickle.loads(Path(arguments).read_bytes())):
                 print(json.dumps(event), file=events, flush=True)
         except errors.GraftError as error:
-            raised = {"raised": type(error).__name__, "with": [error.message, error.hint]}
+            raised = {"raised": error.kind, "with": [error.message, error.hint]}
             print(json.dumps(raised), file=events, flush=True)

@@ -136,7 +136,7 @@ def result_of(
         figures=report.figures(),
         curves=getattr(report, "curves", tuple)(),
         data=report,
-        passed=getattr(report, "passed", None),
+        passed=getattr(report, "passed", False if getattr(report, "failures", ()) else None),
         label=label,
         command=command,
     )

@@ -113,12 +113,13 @@ class Subject:
         )
 
     @classmethod
-    def at(cls, url: str, observer: Observer = SILENT) -> "Subject":
+    def at(cls, url: str, observer: Observer = SILENT, model: str | None = None) -> "Subject":
         """A running server, as it describes itself."""
         client = Client(url)
         name, build, flags = "unknown", None, []
         with suppress(GraftError, LookupError, TypeError):
-            name = str(client.get("/v1/models")["data"][0]["id"])
+            name = model or str(client.get("/v1/models")["data"][0]["id"])
+            client.naming(name)
         with suppress(GraftError, LookupError, TypeError):
             properties = client.get("/props")
             name = str(properties["model_path"])

@@ -53,7 +53,9 @@ class Client:
             raise InputError(f"{url} is not a server's address", hint) from None
         path = parts.path.rstrip("/").removesuffix("/chat/completions").removesuffix("/v1")
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
+        self.model: str | None = None
         self.is_local = is_loopback(parts.hostname)
+        self._is_one_of_many = False
         self._session = requests.Session()
         self._session.trust_env = not self.is_local  # no proxy stands between us and ourselves
         self._session.headers["Connection"] = "close"  # the server drops idle connections
@@ -61,6 +63,18 @@ class Client:
             self._session.headers["Authorization"] = f"Bearer {key}"
         elif parts.username:
             self._session.auth = (parts.username, parts.password or "")
+
+    def naming(self, model: str | None = None) -> "Client":
+        """From now on, name `model` in every request. A server that has only one says which."""
+        listing = self.get("/v1/models")
+        entries = (listing.get("data") if isinstance(listing, dict) else None) or []
+        names = [str(each["id"]) for each in entries if isinstance(each, dict) and "id" in each]
+        if model is None and len(names) > 1:
+            hint = f"Give --model, as one of: {', '.join(names[:8])}."
+            raise InputError(f"{self.url} serves {len(names)} models", hint)
+        self.model = model or next(iter(names), "default")
+        self._is_one_of_many = len(names) > 1
+        return self
 
     def is_healthy(self) -> bool:
         try:
@@ -70,8 +84,9 @@ class Client:
 
     def get(self, path: str) -> Any:
         """The JSON at `path`, or None where the server offers none."""
+        which = {"model": self.model} if self._is_one_of_many else {}
         with self._reaching():
-            response = self._session.get(self.url + path, timeout=self._timeout)
+            response = self._session.get(self.url + path, params=which, timeout=self._timeout)
             if response.status_code in (404, 405, 501):
                 return None
             return self._checked(response, path).json()
@@ -79,8 +94,7 @@ class Client:
     def post(self, path: str, body: Mapping[str, object], *needed: str) -> dict[str, Any]:
         """The answer to `body`, which must have the `needed` fields."""
         with self._reaching():
-            response = self._session.post(self.url + path, json=body, timeout=self._timeout)
-            answer = self._checked(response, path).json()
+            answer = self._checked(self._send(path, body), path).json()
             if not isinstance(answer, dict) or not all(name in answer for name in needed):
                 raise ValueError(f"{path} gave no {' and '.join(needed)}")
             return answer
@@ -89,12 +103,7 @@ class Client:
         self, path: str, body: Mapping[str, object]
     ) -> Generator[dict[str, Any], None, None]:
         """The server-sent events of a streamed answer, as they arrive. Closing it hangs up."""
-        with (
-            self._reaching(),
-            self._session.post(
-                self.url + path, json=body, timeout=self._timeout, stream=True
-            ) as reply,
-        ):
+        with self._reaching(), self._send(path, body, stream=True) as reply:
             for line in self._checked(reply, path).iter_lines(chunk_size=None):
                 data = line.removeprefix(b"data:").strip()
                 if line.startswith(b"data:") and data != b"[DONE]":
@@ -104,6 +113,12 @@ class Client:
                     if "error" in event:
                         raise self._refusal(path, _message(event), "See the server's log.", 500)
                     yield event
+
+    def _send(
+        self, path: str, body: Mapping[str, object], stream: bool = False
+    ) -> requests.Response:
+        named = {"model": self.model, **body} if self.model else body
+        return self._session.post(self.url + path, json=named, timeout=self._timeout, stream=stream)
 
     def _checked(self, response: requests.Response, path: str) -> requests.Response:
         if response.ok:

@@ -1,6 +1,5 @@
 """A llama-server process that lives for one `with` block."""
 
-import os
 import re
 import signal
 import socket
@@ -34,9 +33,11 @@ class Server:
         return f"{self.client.url}/v1"
 
     def wait(self) -> None:
-        """Block while the server runs. Raises if it ends in any way but an orderly one."""
+        """Block while the server runs. Nothing of ours ends it here, so any end is an error."""
         if self.process.wait() != 0:
             raise self.post_mortem()
+        message = "llama-server was told to stop by another program"
+        raise ServerError(message, f"Start it again. The log is {self.log}.")
 
     def post_mortem(self) -> ServerError:
         return post_mortem("llama-server", self.process, self.log)
@@ -54,10 +55,10 @@ def address(settings: ServeSettings, host: str, port: int) -> tuple[str, int]:
 
     Beyond loopback it needs a key.
     """
-    given = settings.given("--port") or str(port)
+    given = settings.own.value("--port") or str(port)
     if not given.isdecimal() or int(given) > 65535:
         raise InputError(f"{given} is not a port", "Give a number up to 65535; 0 finds a free one.")
-    hosts = settings.given("--host") or host
+    hosts = settings.own.value("--host") or host
     if not all(map(is_loopback, hosts.split(","))) and not (
         settings.allow_no_key or api_key(settings)
     ):
@@ -70,7 +71,7 @@ def address(settings: ServeSettings, host: str, port: int) -> tuple[str, int]:
 
 def api_key(settings: ServeSettings) -> str | None:
     """One of the keys that the server will ask for."""
-    if file := settings.given("--api-key-file") or os.environ.get("LLAMA_ARG_API_KEY_FILE"):
+    if file := settings.api_key_file:
         lines = Path(file).read_bytes().decode(errors="replace").split("\n")
         keys = [line for line in lines if line and not line.startswith("#")]
         # The server would take a carriage return or a byte-order mark for a part of the key.
@@ -141,10 +142,10 @@ def start_server(
     """
     host, named = address(settings, host, port)
     port = claim_port(host.split(",")[0], named)
-    prefix = settings.given("--api-prefix") or ""
+    prefix = settings.own.value("--api-prefix") or ""
     client = Client(local_url(host, port) + prefix, api_key(settings))
     command = [str(build.server), *settings.arguments(host, port)]
-    if settings.given("--port") and not named:
+    if settings.own.has("--port") and not named:
         command += ["--port", str(port)]
     log = cache.home() / "logs" / f"llama-server-{port}.log"
     with logged_child(command, build.environment(invariant=settings.invariant), log) as process:

@@ -48,7 +48,7 @@ def service_text(
 ) -> str:
     """The configuration under which `manager` runs this very server."""
     host, port = address(settings, host, port)
-    if key_in_environment() and not settings.given("--api-key-file"):
+    if key_in_environment() and not settings.own.has("--api-key-file"):
         if not (settings.allow_no_key or all(map(is_loopback, host.split(",")))):
             raise InputError(
                 f"the configuration would listen on {host} without a key: it holds no secrets",
@@ -56,7 +56,7 @@ def service_text(
             )
         observer.note("LLAMA_API_KEY is left out; give --api-key-file for a key")
     is_swapped = manager == "llama-swap"
-    if is_swapped and settings.given("--port"):
+    if is_swapped and settings.own.has("--port"):
         raise InputError("llama-swap chooses the port", "Leave out --port.")
     if not port and not is_swapped:
         raise InputError("a service needs a port that stays the same", "Give --port 1 or more.")
@@ -65,7 +65,7 @@ def service_text(
         if _UNPRINTABLE.search(word):
             hint = "Rename the file, or pass the text in a file."
             raise InputError(f"{word!r} holds a character that cannot be written there", hint)
-    name = settings.given("-a", "--alias") or settings.model.stem
+    name = settings.own.value("--alias") or settings.model.stem
     if manager == "shell":
         return f"#!/bin/sh\nexec env {shell_line(variables, command)}\n"
     if is_swapped:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from functools import cached_property
 from pathlib import Path
 from typing import cast, get_args
 
@@ -11,6 +11,7 @@ from gguf_graft.errors import InputError
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.recipe.catalog import load_recipe, recipe_for
 from gguf_graft.recipe.schema import CacheType, Serving
+from gguf_graft.serving.arguments import Arguments, option_name
 from gguf_graft.serving.drafters import Drafter, check_projector, detect_drafter, location_of
 from gguf_graft.storage import Location, Model, open_model
 from gguf_graft.storage.source import is_address
@@ -22,13 +23,6 @@ MAX_INVARIANT_DRAFT = 7
 _MEASURING_CTX = 8192
 _DRAFTER_DRAFT = 3  # llama-server's own default
 _LOOKUP_MATCH = 3  # the tokens that must recur before what followed them is drafted
-_DRAFTER_OPTIONS = ("--spec-", "-md", "--model-draft", "-hfd")
-_SECRETS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN", "-hft": "HF_TOKEN"}
-
-
-def option_name(word: str) -> str:
-    """llama-server takes `--ctx_size` for `--ctx-size`."""
-    return word.replace("_", "-") if word.startswith("--") else word
 
 
 @dataclass(frozen=True)
@@ -53,31 +47,65 @@ class ServeSettings:
     drafting_is_chosen: bool = False
     """These two mark what the user asked for, which `serve` does not choose for them."""
 
+    @cached_property
+    def own(self) -> Arguments:
+        """`server_args`, parsed."""
+        return Arguments.parse(self.server_args)
+
     @property
     def drafts(self) -> bool:
         """Whether anything drafts, also by the user's own arguments."""
-        return bool(self.serving.draft or self.lookup) or self.has_own_drafter
+        return bool(self.serving.draft or self.lookup) or self.own.drafts
 
     @property
     def has_own_drafter(self) -> bool:
-        return bool(self.given("--spec-type", "-md", "--model-draft", "--spec-draft-model", "-hfd"))
+        return self.own.drafts
 
     @property
     def simulated(self) -> bool:
-        """Whether the server is told to accept drafts at random."""
-        return any(option_name(word).startswith("--spec-synth") for word in self.server_args)
+        return self.own.simulates
 
     @property
     def cache_types(self) -> tuple[str, str]:
         """For keys and for values."""
-        default = self.serving.cache_type
-        keys, values = self.given("-ctk", "--cache-type-k"), self.given("-ctv", "--cache-type-v")
-        return keys or default, values or default
+        keys, values = self.own.value("--cache-type-k"), self.own.value("--cache-type-v")
+        return keys or self.serving.cache_type, values or self.serving.cache_type
+
+    @property
+    def draft_cache_types(self) -> tuple[str, str]:
+        keys, values = self.own.value("--spec-draft-type-k"), self.own.value("--spec-draft-type-v")
+        return keys or self.cache_types[0], values or self.cache_types[1]
+
+    @property
+    def gpu_layers(self) -> int | None:
+        """How many of the last layers are on the card, the output being one. None for all."""
+        if self.own.value("--device") == "none":
+            return 0
+        if self.own.has("--gpu-layers"):
+            return self.own.count("--gpu-layers")
+        layers = self.serving.gpu_layers
+        return None if layers is None or layers < 0 else layers
 
     @property
     def kept_off_card(self) -> bool:
-        layers = self.given("-ngl", "--gpu-layers", "--n-gpu-layers") or self.serving.gpu_layers
-        return str(layers) == "0" or self.given("-dev", "--device") == "none"
+        return self.gpu_layers == 0
+
+    @property
+    def slots(self) -> int:
+        return self.own.count("--parallel") or 1
+
+    @property
+    def streams(self) -> int:
+        """The parts into which the context is divided: one for each slot, unless they share it."""
+        return 1 if self.own.has("--kv-unified") else self.slots
+
+    @property
+    def threads(self) -> int | None:
+        return self.own.count("--threads", "LLAMA_ARG_THREADS") or None
+
+    @property
+    def api_key_file(self) -> str | None:
+        return self.own.value("--api-key-file", "LLAMA_ARG_API_KEY_FILE")
 
     def with_ctx(self, ctx: int) -> "ServeSettings":
         return replace(self, serving=replace(self.serving, ctx=ctx))
@@ -105,18 +133,12 @@ class ServeSettings:
 
     def plain(self) -> "ServeSettings":
         """The baseline: no drafting, also none that the user's own arguments ask for."""
-        kept, dropping = [], False
-        for word in self.server_args:
-            if word.startswith("-"):
-                dropping = option_name(word).startswith(_DRAFTER_OPTIONS)
-            if not dropping:
-                kept.append(word)
-        return replace(self.with_draft(0), lookup=0, server_args=tuple(kept))
+        kept = self.own.without(lambda name: name.startswith("--spec-"))
+        return replace(self.with_draft(0), lookup=0, server_args=kept)
 
     def given(self, *names: str) -> str | None:
         """The value that the user's own arguments give to an option, by any of its names."""
-        pairs = reversed(list(pairwise(self.server_args)))
-        return next((value for word, value in pairs if option_name(word) in names), None)
+        return next(filter(None, (self.own.value(option_name(name)) for name in names)), None)
 
     def arguments(self, host: str = LOOPBACK, port: int | str = DEFAULT_PORT) -> list[str]:
         serving = self.serving
@@ -173,7 +195,7 @@ def serve_settings(
 
     With `opened`, which collects the headers that are read, the files may be remote.
     """
-    _check_arguments(server_args)
+    own = Arguments.parse(server_args)
     _check_numbers(ctx, lookup, cache_type)
 
     def read(location: Location) -> Model:
@@ -223,11 +245,14 @@ def serve_settings(
         ctx_is_chosen=ctx is not None or is_own_recipe,
         drafting_is_chosen=draft is not None or lookup is not None or is_own_recipe,
     )
-    if own := settings.given("-c", "--ctx-size"):
-        own_ctx = (int(own) if own.isdecimal() else 0) or trained
-        settings = replace(settings.with_ctx(own_ctx), ctx_is_chosen=True)
-    if stated and settings.serving.ctx > stated:
-        observer.note(f"llama-server keeps a request to {stated:,} tokens, the trained length")
+    if own.has("--ctx-size"):
+        settings = replace(
+            settings.with_ctx(own.count("--ctx-size") or trained), ctx_is_chosen=True
+        )
+    if stated and settings.serving.ctx > stated * settings.slots and not own.stretches:
+        observer.note(f"The context is cut to the trained length, {stated:,} tokens a request")
+        others = own.without(lambda name: name == "--ctx-size")
+        settings = replace(settings.with_ctx(stated * settings.slots), server_args=others)
     if draft is None and drafter and drafter.kind != "sidecar":
         draft = min(drafter.longest or _DRAFTER_DRAFT, _DRAFTER_DRAFT)
     elif draft is None:
@@ -235,21 +260,6 @@ def serve_settings(
     if invariant and max(draft, settings.lookup) > MAX_INVARIANT_DRAFT:
         observer.note(f"Drafts of more than {MAX_INVARIANT_DRAFT} tokens may change the output")
     return settings.with_draft(draft)
-
-
-def _check_arguments(server_args: Sequence[str]) -> None:
-    if server_args and not server_args[0].startswith("-"):
-        raise InputError(
-            f"unexpected argument {server_args[0]!r}",
-            "Give one model. Options for llama-server go after `--`.",
-        )
-    for word in server_args:
-        name = option_name(word.partition("=")[0])
-        if name in _SECRETS:
-            raise InputError(
-                f"{name} would show the secret to everyone who can list processes",
-                f"Put it in the environment variable {_SECRETS[name]}.",
-            )
 
 
 def _check_numbers(ctx: int | None, lookup: int | None, cache_type: str | None) -> None:

@@ -33,6 +33,10 @@ class Folder:
         if not is_address(location):
             path = Path(location)
             return (cls(path), None) if path.is_dir() else (cls(path.parent), path.name)
+        if "show_file_info=" in str(location):
+            from gguf_graft.storage.hub import parse_address  # huggingface_hub is slow to import
+
+            location = str(parse_address(str(location)) or location)
         address = str(location).partition("?")[0].rstrip("/")
         if page := _HUB_PAGE.fullmatch(address):
             address = f"hf://{page[1]}@{page[2] or 'main'}{page[3] or ''}"

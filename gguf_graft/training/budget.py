@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from gguf_graft.errors import InputError, OutputError
 from gguf_graft.host import machine
 from gguf_graft.host.machine import Card
-from gguf_graft.measure.bindings.library import thread_count
 from gguf_graft.progress import Observer
+from gguf_graft.serving.arguments import Arguments
 from gguf_graft.serving.memory.geometry import OUTPUT, TABLE, Geometry
 from gguf_graft.storage import Model
 from gguf_graft.training.lesson import Lesson, TrainOptions
@@ -64,7 +64,8 @@ class Budget:
     ) -> None:
         self._model, self._lesson, self._options, self._ranks = model, lesson, options, ranks
         self._sizes = Geometry(model)
-        self._threads = max(1, thread_count() // ranks.local_count)
+        threads = Arguments().count("--threads", "LLAMA_ARG_THREADS") or machine.physical_cores()
+        self._threads = max(1, threads // ranks.local_count)
         self._host = machine.usable_memory() / ranks.local_count
         self._card = 0.0
         if cards:

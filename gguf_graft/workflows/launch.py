@@ -1,6 +1,5 @@
 """Choosing what the user left open, and a server that has been seen to do what it was asked."""
 
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -66,12 +65,13 @@ def plan_serving(
 
     footprint = Footprint(settings)
     chosen, report = _first_fit(choices or [settings], footprint, build)
+    is_left_open = chosen.serving.gpu_layers is None and chosen.gpu_layers is None
     if not report.fits:
         cause, hint = report.refusal
         if footprint.is_known:
             raise InputError(cause, f"{hint} --no-fit skips this check.")
         observer.note(f"By a rough estimate, {cause}. {hint}")
-    elif footprint.is_known and report.budget.rules.on_card and chosen.serving.gpu_layers is None:
+    elif footprint.is_known and report.budget.rules.on_card and is_left_open:
         # Left alone, llama-server would move blocks to the CPU to keep a margin of its own.
         layers = footprint.target.number("block_count") + 1
         chosen = replace(chosen, serving=replace(chosen.serving, gpu_layers=layers))
@@ -132,11 +132,11 @@ def _within_host(settings: ServeSettings, spare: int, state_size: int) -> ServeS
     """Keep the saved prompts, which pile up over a day, to a part of the host's `spare` bytes."""
     limits: list[str] = []
     prompts = max(0, spare) // 4 // MIB
-    is_set = settings.given("-cram", "--cache-ram") or os.environ.get("LLAMA_ARG_CACHE_RAM")
+    is_set = settings.own.value("--cache-ram", "LLAMA_ARG_CACHE_RAM")
     if prompts < _PROMPT_CACHE_MIB and not is_set:
         limits += ["--cache-ram", str(prompts)]
     checkpoints = max(2, spare // 4 // max(state_size, 1))
-    is_set = settings.given("-ctxcp", "--ctx-checkpoints")
-    if checkpoints < _CHECKPOINTS and not (is_set or os.environ.get("LLAMA_ARG_CTX_CHECKPOINTS")):
+    is_set = settings.own.value("--ctx-checkpoints", "LLAMA_ARG_CTX_CHECKPOINTS")
+    if checkpoints < _CHECKPOINTS and not is_set:
         limits += ["--ctx-checkpoints", str(checkpoints)]
     return replace(settings, server_args=(*limits, *settings.server_args))

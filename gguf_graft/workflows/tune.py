@@ -23,6 +23,7 @@ LENGTHS = range(1, MAX_INVARIANT_DRAFT + 1)
 LOOKUPS = (3, MAX_INVARIANT_DRAFT)
 
 _LEAST_GAIN = 0.03
+_MOST_NOISE = 0.2
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p")
 
 
@@ -146,6 +147,10 @@ def tune(
     if (broken := [trial for trial in trials if trial.drafting.draft]) and not drafted:
         message = f"no drafter could be timed: {broken[0].error or 'its replies were empty'}"
         failures.append(Failure("not-drafting", message, "`graft probe` shows more."))
+    if noise > _MOST_NOISE:
+        message = f"cannot tell which is fastest: the two plain runs differ by {noise:.0%}"
+        hint = "Stop whatever else is using the machine, or give more --runs."
+        failures.append(Failure("too-noisy", message, hint))
     ranking = [trial.drafting for trial in winners]
     keeps = keep and not settings.simulated and not failures
     return TuneReport(

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import time
@@ -340,3 +341,15 @@ def test_the_frozen_bundles(command, tmp_path):
     assert audit(folder).bundle == "full"
     (folder / "validation.json").write_text(json.dumps(record | {"format_version": 2}))
     assert command("audit", folder).refused("newer format")
+
+
+@pytest.mark.parametrize("named", [["--trunk", TRUNK], []])
+def test_the_command_suggested_for_a_thin_bundle_works(
+    command, merged, tmp_path, monkeypatch, named
+):
+    monkeypatch.chdir(tmp_path)
+    suggested = command("pack", merged, "thin", "--thin", *named).out.rpartition("To try it: ")[2]
+    for line in suggested.split(" && "):
+        assert command(*shlex.split(line)[1:]).code == 0
+    assert sha256(tmp_path / merged.stem / merged.name) == sha256(merged)
+    assert "recipe.toml model --input " in (tmp_path / "thin/README.md").read_text()

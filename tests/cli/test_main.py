@@ -7,7 +7,7 @@ import sys
 import pytest
 import typer
 
-from gguf_graft import __version__
+from gguf_graft import __version__, assets
 from gguf_graft.cli.main import build_app
 from tests import builders
 from tests.builders import DONOR, TRUNK
@@ -101,3 +101,14 @@ def test_a_closed_pipe_is_quiet_and_is_not_a_failed_check(tmp_path):
     )
     os.close(writer)
     assert (result.returncode, result.stderr) == (141, b"")
+
+
+def test_help_shows_no_type_beside_a_flag(command):
+    shown = command("merge", "--help").out
+    assert "--force" in shown and "bool" not in shown
+
+
+def test_a_damaged_header_has_a_documented_kind(command, tmp_path):
+    (tmp_path / "bad.gguf").write_bytes(b"GGUF" + b"\xff" * 40)
+    done = command("audit", assets.SAPLING_DONOR, "--against", tmp_path / "bad.gguf", "--json")
+    assert done.json["error"]["kind"] == "InputError"

@@ -8,6 +8,7 @@ import pytest
 
 from gguf_graft import assets
 from gguf_graft.engine import builds, fork
+from gguf_graft.engine.builds import Manifest
 from gguf_graft.engine.patches import patched_key, read_series
 from gguf_graft.engine.sources import read_pin
 from gguf_graft.errors import BuildError
@@ -177,3 +178,19 @@ def test_the_cached_build_that_suits_the_card_is_chosen(fork_manifest, home, mon
 def fork_manifest():
     key = patched_key(read_pin().key, read_series(assets.PATCHES))
     return builds.Manifest("pin", key, ["a.patch"], [], ["llama-server"], [], None, None)
+
+
+def test_only_grafts_own_series_makes_grafts_fork(build, fork, tmp_path):
+    made = Manifest(**build("--patches", series(tmp_path / "p", "return 2;")).json["build"])
+    assert replace(made, source=fork.manifest.source).kind == "custom"
+    assert fork.manifest.kind == "patched"
+
+
+def test_a_series_may_bring_whole_files_but_not_replace_any(build, tmp_path):
+    patches = series(tmp_path / "p", "int added(void); return added();")
+    (patches / "files/lib").mkdir(parents=True)
+    for value in (4, 5):
+        (patches / "files/lib/added.c").write_text(f"int added(void) {{ return {value}; }}\n")
+        assert answer(build("--patches", patches).json["server"]) == str(value)
+    (patches / "files/main.c").touch()
+    assert build("--patches", patches).refused("files/main.c would replace a file")

@@ -97,7 +97,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         model = self.server.model
         if self.path == "/v1/models":
-            self.send(200, {"data": [{"id": "scripted"}]})
+            names = ["other"] * (model.fault == "has two models") + ["scripted"]
+            self.send(200, {"data": [{"id": name} for name in names]})
         elif self.path == "/slots" and model.fault == "writes on":
             model.unwanted += 100
             self.send(200, [{"is_processing": True, "next_token": [{"n_decoded": model.unwanted}]}])
@@ -110,6 +111,8 @@ class _Handler(BaseHTTPRequestHandler):
         offered = {"model", "messages", "max_tokens", "temperature", "stream", "stream_options"}
         if model.fault == "is strict" and not set(request) <= offered:
             return self.send(400, {"error": "unknown field"})
+        if model.fault == "has two models" and request.get("model") != "scripted":
+            return self.send(400, {"error": "which model?"})
         reply = model.reply(request)
         if model.fault == "stumbles" and model.requests == 9:
             return self.send(500, {"error": "stumbled"})

@@ -130,3 +130,12 @@ def test_a_server_that_dies_in_the_soak_is_explained(fork, command, rounds, monk
 )
 def test_bad_input(command, options, cause):
     assert command("check", DONOR, *options).refused(cause)
+
+
+@pytest.mark.parametrize(
+    "options", [["--only", "tools"], ["--only", "soak", "--skip", "soak", "--soak", 1]]
+)
+def test_checking_nothing_is_no_pass(command, options):
+    with chat_server("is strict") as url:
+        done = command("check", url, *options, "--json")
+    assert (done.code, done.failures) == (1, ["nothing-checked"])

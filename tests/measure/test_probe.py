@@ -6,6 +6,7 @@ import pytest
 from gguf_graft import assets
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.results.files import load_result
+from tests.measure.chat_server import chat_server
 
 DONOR = assets.SAPLING_DONOR
 SHORT = ("--runs", 1, "--tokens", 48)
@@ -109,3 +110,19 @@ def test_nobody_listening(command):
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         assert command("probe", f"http://127.0.0.1:{ours.getsockname()[1]}").refused("no answer")
+
+
+def test_a_server_with_several_models_is_told_which(command):
+    with chat_server("has two models") as url:
+        assert command("probe", url).refused("serves 2 models")
+        assert command("probe", url, "--model", "scripted", "--runs", 1).code == 0
+
+
+def test_no_gain_is_claimed_where_nothing_was_drafted(fork, command):
+    options = ["--draft", 0, "--lookup", 3, "--prompt", "Explain mean.", "--tokens", 4, "--runs", 1]
+    report = command(
+        "probe", assets.SAPLING_DONOR, *options, "--server", fork.bin_dir, "--json"
+    ).json
+    [prompt] = report["prompts"]
+    assert prompt["drafted"]["tokens_per_second"] and not report["drafts"]["drafted"]
+    assert prompt["speedup"] is None

@@ -22,6 +22,7 @@ from tools.tiny_models import FAMILIES, with_draft_vocabulary
 
 DONOR = assets.SAPLING_DONOR
 F16_DRAFT_CACHE = ("--", "-ctkd", "f16", "-ctvd", "f16")
+ALWAYS_ON_CARD = ("compute", "draft compute", "hidden states")  # a prompt is read there
 FAT_TABLE = 7_012_820_512 - 6_297_658_848  # the published files' sizes
 
 
@@ -65,6 +66,9 @@ def test_the_allocator_leaves_holes_and_reuses_what_fits():
         (DONOR, {"ctx": 1000, "draft": 0, "cache_type": "q8_0", "server_args": ["-ub", "128"]}),
         (assets.SAPLING_TRUNK, {"ctx": 8192}),
         (small_llama(), {"ctx": 2048}),
+        (small_llama(), {"ctx": 2048, "server_args": ["-np", "4"]}),
+        (DONOR, {"ctx": 8000, "draft": 3, "server_args": ["--parallel", "3"]}),
+        (DONOR, {"ctx": 8192, "server_args": ["-np", "2", "-kvu"]}),
         (FAMILIES["llama"](), {"ctx": 2048, "draft": 3}),
         (FAMILIES["qwen2"](), {"ctx": 512, "cache_type": "q8_0"}),
         (with_draft_vocabulary(FAMILIES["qwen3"](), range(0, 512, 2)), {"ctx": 2048}),
@@ -147,7 +151,12 @@ def test_what_fits_plain_may_not_with_drafts_and_every_way_out_does_fit(command,
 
 
 def test_a_context_beyond_the_trained_length_is_not_promised(command):
-    assert "keeps a request to 32,768 tokens" in command("fit", DONOR, "--ctx", "64k").err
+    for request in (["--ctx", "64k"], ["--", "-c", 65536]):
+        assert "cut to the trained length, 32,768" in command("fit", DONOR, *request).err
+        words = command("serve", DONOR, "--dry-run", *request).out
+        assert " -c 32768 " in words and "65536" not in words
+    for more in (["--rope-scale", 2], ["-np", 2]):
+        assert command("fit", DONOR, "--ctx", "64k", "--", *more).out.startswith("65,536 tokens")
     assert command("fit", DONOR, "--", "--ctx_size", 512).out.startswith("512 tokens")
 
 
@@ -190,7 +199,34 @@ def test_serve_takes_the_longest_context_that_the_card_has_room_for(command, big
     assert chosen(card(10000, capability="7.5"))["settings"]["ctx"] < 0.85 * ctx
     assert 0.9 * ctx < chosen(card(10000, capability="9.0"))["settings"]["ctx"] < ctx
     assert chosen(card(10000), "--no-fit")["settings"]["ctx"] == 131072
-    assert chosen(card(10), "--", "-ngl", "20")["fit"] is None
+    assert chosen(card(10), "--", "-ot", "ffn=CPU")["fit"] is None
+    partly = chosen(card(4000), "--", "-ngl", "20")
+    assert partly["fit"]["fits"]
+    assert partly["command"][-2:] == ["-ngl", "20"]
+
+
+def test_a_partial_offload_is_planned_however_it_is_asked_for(command, big, tmp_path):
+    def plan(*more):
+        return command("fit", big, "--vram", "12G", "--ctx", "8k", "--json", *more).json
+
+    def by_recipe(layers):
+        recipe = tmp_path / "mine.toml"
+        serve = f'[serve]\ncache_type = "q4_0"\ngpu_layers = {layers}\n'
+        recipe.write_text(f'format_version = 1\nname = "mine"\n{serve}')
+        return plan("--recipe", recipe)
+
+    whole, half = plan(), plan("--", "-ngl", 34)  # the output, the head, and 32 of 64 blocks
+    assert by_recipe(34)["parts"] == half["parts"] == plan("--", "--n_gpu_layers", 34)["parts"]
+    for name in ("cache", "recurrent state", "state snapshots"):
+        assert 2 * parts(half)[name] == parts(whole)[name]
+    assert 0.5 < parts(half)["weights"] / parts(whole)["weights"] < 0.55
+    assert parts(half)["head weights"] == parts(whole)["head weights"]
+    assert half["doubts"] and not whole["doubts"]
+    assert {name for name, size in parts(by_recipe(0)).items() if size} <= set(ALWAYS_ON_CARD)
+
+    small = ("fit", big, "--vram", "2G")
+    assert "`-- -ngl N`" in command(*small).err
+    assert command(*small, "--", "-ngl", 6).code == 0
 
 
 def test_serve_refuses_what_cannot_fit(command, big, card, monkeypatch):

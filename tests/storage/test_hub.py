@@ -5,6 +5,7 @@ from huggingface_hub import constants
 
 import gguf_graft as graft
 from gguf_graft.storage import open_model
+from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.hub import HubFile, parse_address
 from tests import builders
 from tests.hub_server import COMMIT
@@ -110,3 +111,8 @@ def test_shards_come_from_one_commit_whether_cached_or_not(site, tmp_path):
     model = open_model(f"hf://owner/repo/Q4/{paths[1].name}")
     assert [source.remote for source in model.sources] == [True, False, True]
     assert all(COMMIT in path for path, _ in site.hub_requests[1:])
+
+
+def test_a_link_to_a_files_details_keeps_the_file():
+    folder, name = Folder.split("https://huggingface.co/owner/repo?show_file_info=q/x.gguf")
+    assert (folder.place, name) == ("hf://owner/repo/q", "x.gguf")

@@ -56,6 +56,14 @@ def test_a_tree_and_its_series_turn_into_each_other(tool):
     assert series() == written
     assert tool("export", "second").stdout == "wrote 0002-add-c.patch\n"
 
+    Path("second/src").mkdir()
+    Path("second/src/ours.c").write_bytes(b"int ours;\r\n")
+    commit("second", "only ours", "a\nb\nc\n")
+    assert tool("export", "second").stdout == "wrote files/src/ours.c\n"
+    assert tool("checkout", "again", "--source", "source").returncode == 0
+    assert Path("again/src/ours.c").read_bytes() == b"int ours;\r\n"
+    assert tool("export", "again", "--check").returncode == 0
+
     Path("source/CMakeLists.txt").write_text("z\n")
     assert "0001 add b" in tool("checkout", "third", "--source", "source").stderr
     assert tool("export", "third").returncode == 2

@@ -206,3 +206,10 @@ def test_bad_input_is_refused_before_anything_is_built(
     monkeypatch.setattr("gguf_graft.engine.fork.build_fork", lambda **_: pytest.fail("built"))
     monkeypatch.setenv("GRAFT_HOME", str(tmp_path))
     assert command(*arguments).refused(cause)
+
+
+def test_a_server_stopped_by_another_program_is_an_error(fork):
+    with graft_serve(DONOR, "--server", fork.bin_dir, "--ctx", "512") as (process, _, server):
+        server.terminate()
+        assert process.wait() == 2
+        assert "told to stop by another program" in process.stderr.read()

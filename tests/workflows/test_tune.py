@@ -1,4 +1,6 @@
+import itertools
 import json
+import math
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.samples import Sample, Spread
 from gguf_graft.serving.settings import serve_settings
 from gguf_graft.serving.tunings import Drafting, load_tuning, recall, remember
+from gguf_graft.workflows import tune
 from gguf_graft.workflows.tune import Trial, candidates, judge
 
 DONOR, TRUNK = assets.SAPLING_DONOR, assets.SAPLING_TRUNK
@@ -33,7 +36,22 @@ def trial(rate, draft=0, accepted=40, text="same"):
     return Trial(way.name, way, Spread.of([rate]), drafts.acceptance, runs=runs)
 
 
-def test_it_tries_them_together_and_apart_and_serve_follows(fork, command, served, tmp_path):
+def test_runs_too_far_apart_give_no_verdict(fork, command, served, tmp_path, monkeypatch):
+    rates = itertools.chain([100, 100], itertools.repeat(133))  # the warm-up, then plain
+    monkeypatch.setattr(tune, "ask", lambda *_: Sample("a", "stop", next(rates), 1.0, Drafts(100)))
+    (tmp_path / "mine.txt").write_text("Explain sum.")
+    options = ["--prompts", tmp_path / "mine.txt", "--draft", 1, "--runs", 1, "--ctx", 512]
+    options += ["--server", fork.bin_dir, "--result", tmp_path / "tune.json", "--json"]
+    done = command("tune", DONOR, *options)
+    assert (done.code, done.failures, done.json["remembered"]) == (1, ["too-noisy"], None)
+    assert not served()[0]
+    assert json.loads((tmp_path / "tune.json").read_text())["passed"] is False
+
+
+def test_it_tries_them_together_and_apart_and_serve_follows(
+    fork, command, served, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(tune, "_MOST_NOISE", math.inf)  # other tests share the machine
     prompts = tmp_path / "mine.txt"
     prompts.write_bytes("Explain sum sum sum sum.\r\n\r\n".encode("utf-16"))
     options = ["--prompts", prompts, "--draft", 2, "--runs", 1, "--tokens", 32, "--ctx", 512]

@@ -55,6 +55,7 @@ def probe(
     baseline: Annotated[
         str | None, typer.Option(metavar="URL", help="With a URL: a plain server to compare with.")
     ] = None,
+    model: options.ServedModel = None,
     result: saving.ResultOption = None,
     label: saving.LabelOption = None,
     force: output.ForceOption = False,
@@ -74,10 +75,10 @@ def probe(
         if url := options.url_of(target):
             launch.refuse("to a running server")
             plain = baseline and (options.url_of(baseline) or baseline)
-            report = probing.probe_url(url, workload, baseline=plain, observer=watcher)
-            subject = partial(Subject.at, url)
+            report = probing.probe_url(url, workload, baseline=plain, model=model, observer=watcher)
+            subject = partial(Subject.at, url, model=model)
         else:
-            options.refuse("to a model file", {"--baseline": baseline})
+            options.refuse("to a model file", {"--baseline": baseline, "--model": model})
             settings = launch.settings(target, watcher).sized_for(tokens)
             settings = probing.with_room(settings, workload)
             build = launch.build(watcher)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -134,12 +133,7 @@ def pack(
         (c.name, "passed" if c.passed else "not run", c.detail) for c in made.validation.checks
     )
     output.line(f"Wrote {folder}: {len(made.files)} files, {output.size(made.size)}")
-    use = (
-        ["graft", "recipe", "run", f"{folder}/recipe.toml"]
-        if thin
-        else ["sh", f"{folder}/serve.sh"]
-    )
-    output.line(f"To try it: {shlex.join(use)}")
+    output.line(f"To try it: {made.trial_command}")
 
 
 def report(

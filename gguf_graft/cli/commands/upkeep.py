@@ -133,9 +133,7 @@ def check(
         float, typer.Option(metavar="MINUTES", help="Then keep it busy, watching memory and speed.")
     ] = 0,
     tokens: Tokens = 64,
-    model: Annotated[
-        str | None, typer.Option(metavar="NAME", help="With a URL that serves several: which.")
-    ] = None,
+    model: options.ServedModel = None,
     result: saving.ResultOption = None,
     label: saving.LabelOption = None,
     force: output.ForceOption = False,
@@ -157,7 +155,7 @@ def check(
         if url := options.url_of(target):
             launch.refuse("to a running server")
             report = check_url(url, checklist, watcher)
-            subject = partial(Subject.at, url)
+            subject = partial(Subject.at, url, model=model)
         else:
             options.refuse("to a model file", {"--model": model})
             settings = launch.settings(target, watcher)

@@ -1,6 +1,5 @@
 """Running llama-cpp-python on a build's libraries, in a child that may crash without us."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -46,24 +45,17 @@ def library_failure(build: Build, log: str, code: int) -> ServerError:
     return diagnose("llama-cpp-python", log, code)
 
 
-def thread_count(given: str | None = None) -> int:
-    """As llama-server chooses it."""
-    given = given or os.environ.get("LLAMA_ARG_THREADS", "")
-    return int(given) if given.isdecimal() and int(given) else machine.physical_cores()
-
-
 def run_job(
     settings: ServeSettings, build: Build, job: str, arguments: Mapping[str, object]
 ) -> Events:
     """The events of `job`, a `module:function` that takes the loaded engine and `arguments`."""
     require_library(build)
-    layers = settings.given("-ngl", "--gpu-layers", "--n-gpu-layers") or ""
     engine = {
         "model": str(settings.model),
-        "key_type": settings.given("-ctk", "--cache-type-k") or settings.serving.cache_type,
-        "value_type": settings.given("-ctv", "--cache-type-v") or settings.serving.cache_type,
-        "threads": thread_count(settings.given("-t", "--threads")),
-        "gpu_layers": int(layers) if layers.isdecimal() else -1,
+        "key_type": settings.cache_types[0],
+        "value_type": settings.cache_types[1],
+        "threads": settings.threads or machine.physical_cores(),
+        "gpu_layers": -1 if settings.gpu_layers is None else settings.gpu_layers,
     }
     yield from run_in_child(
         CHILD,

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from gguf_graft.errors import InputError, ServerError
+from gguf_graft.errors import ServerError
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import NO_THINKING
 from gguf_graft.serving.client import Client, ServerRefusal
@@ -78,13 +78,8 @@ class Chat:
     """Greedy, without thinking and without prompt reuse, unless a request says otherwise."""
 
     def __init__(self, client: Client, model: str | None = None, tokens: int = 64) -> None:
-        self.client, self.tokens = client, tokens
-        listed = _dictionary(client.get("/v1/models")).get("data") or []
-        names = [str(entry["id"]) for entry in listed if "id" in _dictionary(entry)]
-        if model is None and len(names) > 1:
-            hint = f"Give --model, as one of: {', '.join(names[:8])}."
-            raise InputError(f"{client.url} serves {len(names)} models", hint)
-        self.model = model or next(iter(names), "default")
+        self.client, self.tokens = client.naming(model), tokens
+        self.model = client.model or ""
         self.takes_extensions = True
         try:
             self.whole("Hello.", max_tokens=1)
@@ -126,7 +121,6 @@ class Chat:
 
     def _request(self, talk: Talk, options: Mapping[str, object]) -> dict[str, object]:
         request = {
-            "model": self.model,
             "messages": [user(talk)] if isinstance(talk, str) else talk,
             "max_tokens": self.tokens,
             "temperature": 0,

@@ -140,6 +140,9 @@ def check_url(
         for found in outcomes
         if found.status == "fail"
     ]
+    if not any(found.status != "not applicable" for found in outcomes):
+        hint = "Choose checks that this server and its model can take."
+        failures.append(Failure("nothing-checked", "nothing was checked: no check applied", hint))
     return CheckReport(not failures, failures, None, chat.model, outcomes, rounds)
 
 

@@ -168,16 +168,18 @@ def probe_url(
     workload: Workload = _STANDARD,
     *,
     baseline: str | None = None,
+    model: str | None = None,
     observer: Observer = SILENT,
 ) -> ProbeReport:
     """Measure a running server, beside the plain one at `baseline` if that is given.
 
-    The server is held to drafting if it has a baseline, or says that it drafts.
+    The server is held to drafting if it has a baseline, or says that it drafts. `model` is for a
+    server that has several.
     """
-    client = Client(url)
+    client = Client(url).naming(model)
     plain = _Side()
     if baseline:
-        plain = _measure(Client(baseline), workload, "Probing, plain", observer)
+        plain = _measure(Client(baseline).naming(model), workload, "Probing, plain", observer)
     slots = client.get("/slots")
     claims = isinstance(slots, list) and any(slot.get("speculative") for slot in slots)
     side = _measure(client, workload, "Probing", observer)
@@ -214,7 +216,10 @@ def _measure(client: Client, work: Workload, label: str, observer: Observer) -> 
 def _speedup(
     plain: Timing | DepthTiming | None, other: Timing | DepthTiming | None
 ) -> float | None:
-    if plain and other and plain.tokens_per_second and other.tokens_per_second:
+    """None where nothing was drafted, since any difference in speed is then chance."""
+    if not (other and any(sample.drafts.drafted for sample in other.samples)):
+        return None
+    if plain and plain.tokens_per_second and other.tokens_per_second:
         return other.tokens_per_second.median / plain.tokens_per_second.median
     return None
 

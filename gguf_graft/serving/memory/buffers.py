@@ -1,7 +1,7 @@
 """Every buffer that llama-server allocates for one set of settings."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from gguf_graft.errors import InputError
@@ -63,7 +63,7 @@ class Footprint:
 
     @property
     def state_size(self) -> int:
-        return _state(self.target)
+        return _state(self.target, self.target.trunk)
 
     def doubts(self, settings: ServeSettings) -> list[str]:
         """Why the sizes are an estimate, if they are."""
@@ -79,55 +79,74 @@ class Footprint:
             found.append("the projector's compute buffer depends on the image")
         return found
 
-    def parts(self, settings: ServeSettings, rules: Rules) -> list[Part]:
-        def placed(name: str, size: int, host: int = 0) -> Part:
-            return Part(name, size, host) if rules.on_card else Part(name, 0, size + host)
+    def first_on_card(self, settings: ServeSettings) -> int:
+        """The first offloaded layer, counting the trunk's blocks, the head's and the output."""
+        layers = settings.gpu_layers
+        return 0 if layers is None else max(self.target.number("block_count") + 1 - layers, 0)
 
-        target, draft = self.target, settings.serving.draft
+    def parts(self, settings: ServeSettings, rules: Rules) -> list[Part]:
+        target, draft, slots = self.target, settings.serving.draft, settings.slots
+        first = self.first_on_card(settings) if rules.on_card else 0
+        kept, offloaded = target.trunk[:first], target.trunk[first:]
+
+        def placed(name: str, size: int, host: int = 0, layer: int = first) -> Part:
+            is_there = rules.on_card and layer >= first
+            return Part(name, size, host) if is_there else Part(name, 0, size + host)
+
+        def by_block(name: str, size: Callable[[Sequence[Block]], int]) -> Part:
+            return placed(name, size(offloaded), size(kept))
+
         kind = (settings.drafter.kind if settings.drafter else "head") if draft else None
-        cells = padded(settings.serving.ctx, CELL_STEP)
-        batch = min(settings.serving.ctx, _count(settings, _BATCH, "-b", "--batch-size"))
+        batch = min(settings.serving.ctx, settings.own.count("--batch-size") or _BATCH)
         run = Pass(
-            cells=cells,
-            tokens=min(batch, _count(settings, _MICRO_BATCH, "-ub", "--ubatch-size")),
-            outputs=1 + max(draft, settings.lookup),
+            cells=padded(padded(settings.serving.ctx, CELL_STEP) // settings.streams, CELL_STEP),
+            tokens=min(batch, settings.own.count("--ubatch-size") or _MICRO_BATCH),
+            outputs=slots * (1 + max(draft, settings.lookup)),
             cache_types=settings.cache_types,
             snapshots=0 if kind in (None, "model") else draft,
             on_card=rules.on_card,
             direct_attention=rules.direct_attention,
             keeps_all_rows=settings.invariant or kind in ("head", "sidecar"),
+            streams=settings.streams,
         )
-        logits = 4 * target.vocabulary
+        running, tables = _weights(target, rules, with_head=False)
+        left = _stored(_tensors(kept), rules)
+        card, host = trunk_buffers(target, run)
+        if first:  # the CPU computes too, and lends the card each matrix in turn for a prompt
+            card += max((tensor.size for tensor in _tensors(kept)), default=0)
+            host = trunk_buffers(target, replace(run, on_card=False))[1]
         parts = [
-            placed("weights", *_weights(target, rules, with_head=False)),
-            placed("cache", _cache(target, target.trunk, run)),
-            placed("recurrent state", _state(target)),
-            placed("state snapshots", _state(target) * run.snapshots),
-            Part("compute", *trunk_buffers(target, run)),
-            Part("logits", 0, logits * (2 if kind else 1)),
+            placed("weights", running - left, tables + left, target.number("block_count")),
+            by_block("cache", lambda blocks: _cache(target, blocks, run)),
+            by_block("recurrent state", lambda blocks: slots * _state(target, blocks)),
+            by_block(
+                "state snapshots", lambda blocks: slots * run.snapshots * _state(target, blocks)
+            ),
+            Part("compute", card, host),
+            Part("logits", 0, 4 * target.vocabulary * slots * (2 if kind else 1)),
         ]
         if kind:
             drafter = (
                 Geometry(self._open(settings.drafter.location)) if settings.drafter else target
             )
-            keys = settings.given("-ctkd", "--cache-type-k-draft", "--spec-draft-type-k")
-            values = settings.given("-ctvd", "--cache-type-v-draft", "--spec-draft-type-v")
-            types = keys or run.cache_types[0], values or run.cache_types[1]
-            run = replace(run, cache_types=types, outputs=1, snapshots=0)
+            run = replace(run, cache_types=settings.draft_cache_types, outputs=slots, snapshots=0)
             if kind == "head" and rules.patched:
                 run = replace(run, tokens=min(run.tokens, _HEAD_MICRO_BATCH))
-            is_head = kind in ("head", "sidecar")
+            is_head, depth = kind in ("head", "sidecar"), len(target.trunk)
             if is_head:  # the model's own is loaded even beside a sidecar
-                parts.append(placed("head weights", _stored(_tensors(target.head), rules)))
+                parts.append(
+                    placed("head weights", _stored(_tensors(target.head), rules), 0, depth)
+                )
             if drafter is not target:
                 parts.append(
                     placed("drafter weights", *_weights(drafter, rules, with_head=is_head))
                 )
             cache = _cache(drafter, drafter.head if is_head else drafter.trunk, run)
+            cache += 0 if is_head else slots * _state(drafter, drafter.trunk)
             taps = 1 if is_head else len(drafter.model.metadata.integers(_taps_key(drafter)))
-            hidden = 4 * target.width * (batch + 1) * taps
+            hidden = 4 * target.width * (batch + slots) * taps
             parts += [
-                placed("draft cache", cache + (0 if is_head else _state(drafter))),
+                placed("draft cache", cache, 0, depth if kind == "head" else first),
                 Part("draft compute", *(head_buffers if is_head else trunk_buffers)(drafter, run)),
                 # Where there is no card, the rows go to a buffer that is made on first use.
                 placed("hidden states", hidden if rules.on_card else 0),
@@ -135,8 +154,8 @@ class Footprint:
         if settings.mmproj:
             projector = self._open(settings.mmproj)
             size = _stored(projector.tensors.values(), rules) + _projector_compute(projector)
-            offloaded = "--no-mmproj-offload" not in settings.server_args
-            parts.append(placed("projector", size) if offloaded else Part("projector", 0, size))
+            stays = settings.own.has("--no-mmproj-offload")
+            parts.append(Part("projector", 0, size) if stays else placed("projector", size))
         return [part for part in parts if part.card or part.host]
 
 
@@ -157,11 +176,6 @@ def reported_buffers(log: str, device: str = r"CUDA\d+") -> list[tuple[str, floa
             planned |= {name} if function == "sched_reserve" else set()
             found.append((name, kind, float(size)))
     return [(kind, size) for _, kind, size in found]
-
-
-def _count(settings: ServeSettings, default: int, *names: str) -> int:
-    given = settings.given(*names) or ""
-    return (int(given) if given.isdecimal() else 0) or default
 
 
 def _taps_key(drafter: Geometry) -> str:
@@ -201,14 +215,16 @@ def _cache(geometry: Geometry, blocks: Iterable[Block], run: Pass) -> int:
         kind = BY_NAME.get(name.upper())
         if kind is None:
             raise InputError(f"{name!r} is not a cache type", "See `llama-server --help`.")
-        total += sum(kind.size_of(run.cells * size * block.kv_heads) for block in attending)
+        total += sum(
+            kind.size_of(run.streams * run.cells * size * block.kv_heads) for block in attending
+        )
         if kind.block_size > 1 and size and size % 64 == 0:  # each block's own rotation matrix
             total += len(attending) * 4 * (size & -size if is_keys else 64) ** 2
     return total
 
 
-def _state(geometry: Geometry) -> int:
-    recurrent = sum(block.is_recurrent for block in geometry.trunk)
+def _state(geometry: Geometry, blocks: Iterable[Block]) -> int:
+    recurrent = sum(block.is_recurrent for block in blocks)
     return 4 * recurrent * (geometry.state + geometry.conv_state)
 
 

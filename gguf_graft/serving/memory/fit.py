@@ -9,7 +9,7 @@ from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
 from gguf_graft.recipe.schema import CacheType
 from gguf_graft.serving.memory.buffers import CELL_STEP, MIB, Footprint, Part, Rules
-from gguf_graft.serving.settings import ServeSettings, option_name
+from gguf_graft.serving.settings import ServeSettings
 
 FIT_VERSION = 1
 SHORTEST_CTX = 2048
@@ -25,12 +25,11 @@ _UNKNOWN_MARGIN = 1024 * MIB  # llama-server's own, within which it moves no lay
 _AMPERE, _HOPPER = 80, 90
 _SMALLER_CACHES: dict[str, tuple[CacheType, ...]] = {"f16": ("q8_0", "q4_0"), "q8_0": ("q4_0",)}
 _UNMODELLED = (
-    *("-ngl", "--gpu-layers", "--n-gpu-layers", "-dev", "--device", "-ot", "--override-tensor"),
-    *("-cmoe", "--cpu-moe", "-ncmoe", "--n-cpu-moe", "-nkvo", "--no-kv-offload", "--rpc"),
-    *("-sm", "--split-mode", "-ts", "--tensor-split", "-np", "--parallel", "-fa", "--flash-attn"),
-    *("-fit", "--fit", "-fitt", "--fit-target", "-mm", "--mmproj", "--lora", "-m", "--model"),
-    *("--spec-type", "-md", "--model-draft", "--spec-draft-model", "--spec-draft-n-max"),
+    *("--device", "--override-tensor", "--cpu-moe", "--n-cpu-moe", "--no-kv-offload", "--rpc"),
+    *("--split-mode", "--tensor-split", "--flash-attn", "--fit", "--fit-target", "--mmproj"),
+    *("--lora", "--model", "--spec-type", "--spec-draft-model", "--spec-draft-n-max"),
 )
+_AS_USUAL = (("--device", "none"), ("--flash-attn", "on"))
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class FitReport:
     needed: int
     shortfall: int
     largest_ctx: int
-    """0 if none fits. It is never more than the model was trained for."""
+    """0 if none fits. No request gets more than the model was trained for."""
     trained_ctx: int
     alternatives: list[Alternative]
     doubts: list[str]
@@ -100,15 +99,12 @@ def unmodelled(settings: ServeSettings) -> str | None:
     """What, in these settings, places memory in a way that `fit` does not follow."""
     if settings.rpc:
         return "--rpc"
-    own = (word for word in map(option_name, settings.server_args) if word in _UNMODELLED)
-    return next((word for word in own if not _is_all_or_nothing(settings, word)), None)
-
-
-def _is_all_or_nothing(settings: ServeSettings, option: str) -> bool:
-    value = settings.given(option)
-    if option in ("-ngl", "--gpu-layers", "--n-gpu-layers"):
-        return value in ("0", "99", "999", "all")
-    return (option, value) in (("-dev", "none"), ("--device", "none"), ("-fa", "on"), ("-np", "1"))
+    for option in settings.own.options:
+        value = settings.own.value(option.name)
+        is_left_open = option.name in ("--gpu-layers", "--parallel") and value in ("auto", "-1")
+        if is_left_open or (option.name in _UNMODELLED and (option.name, value) not in _AS_USUAL):
+            return option.words[0]
+    return None
 
 
 def find_budget(
@@ -142,7 +138,10 @@ def find_budget(
 def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -> FitReport:
     """Size the context that was chosen, or else the one that `serve` would choose."""
     trained = footprint.target.trained_ctx or settings.serving.ctx
+    most = trained * settings.streams
     doubts = footprint.doubts(settings)
+    if budget.rules.on_card and footprint.first_on_card(settings):
+        doubts.append("the compute buffers of a model that is partly on the CPU are approximated")
     if budget.cards > 1:
         doubts.append("the blocks are taken to divide evenly among the cards")
     margin = 0
@@ -154,9 +153,9 @@ def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -
         def overflows(ctx: int) -> bool:
             return _total(footprint.parts(chosen.with_ctx(ctx), budget.rules), budget) > room
 
-        if not overflows(trained):
-            return trained
-        sizes = range(CELL_STEP, trained, CELL_STEP)
+        if not overflows(most):
+            return most
+        sizes = range(CELL_STEP, most, CELL_STEP)
         return CELL_STEP * bisect_left(sizes, True, key=overflows)
 
     longest, ctx = largest(settings), settings.serving.ctx
@@ -166,9 +165,9 @@ def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -
     parts = footprint.parts(settings.with_ctx(ctx), budget.rules)
     buffers = _total(parts, budget)
     alternatives: list[Alternative] = []
-    for options, variant in _savings(settings, footprint) if longest < trained else ():
+    for options, variant in _savings(settings, footprint) if longest < most else ():
         best = max([longest, *(way.largest_ctx for way in alternatives)])
-        if best < trained and (found := largest(variant)) > best:
+        if best < most and (found := largest(variant)) > best:
             alternatives.append(Alternative(options, found))
     return FitReport(
         fits=buffers <= room,

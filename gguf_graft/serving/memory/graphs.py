@@ -29,6 +29,8 @@ class Pass:
     """The card can read a quantised cache without making an f16 copy of it."""
     keeps_all_rows: bool
     """The last block runs on every token, and not only on those that give logits."""
+    streams: int = 1
+    """Caches of `cells` each, when slots divide the context."""
 
 
 def trunk_buffers(geometry: Geometry, run: Pass) -> tuple[int, int]:
@@ -197,7 +199,7 @@ class _Sketch:
         unpacked = (
             size for size, kind in zip(sizes, run.cache_types, strict=True) if kind != "f16"
         )
-        return _HALF * run.cells * block.kv_heads * sum(unpacked)
+        return _HALF * run.streams * run.cells * block.kv_heads * sum(unpacked)
 
     def delta_net(self, block: Block, node: Node) -> Node:
         geometry = self.geometry

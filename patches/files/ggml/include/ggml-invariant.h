@@ -1,0 +1,24 @@
+#pragma once
+
+// Batch-invariant mode, switched on by GGML_CUDA_BATCH_INVARIANT=1 for the CPU and CUDA backends:
+// a token's result has the same bits whether it is computed alone or in a small batch, so that
+// speculative decoding cannot change the output.
+
+#include "ggml.h"
+
+#define GGML_INVARIANT_MAX_BATCH 8
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+GGML_API bool ggml_batch_invariant(void);
+
+// whether the mode is on and covers a batch of this many tokens
+static inline bool ggml_invariant_width(int64_t n_tokens) {
+    return n_tokens <= GGML_INVARIANT_MAX_BATCH && ggml_batch_invariant();
+}
+
+#ifdef __cplusplus
+}
+#endif
