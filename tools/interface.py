@@ -68,9 +68,7 @@ def _library() -> Iterator[str]:
         for member, value in inspect.getmembers(found) if inspect.isclass(found) else ():
             if not member.startswith("_"):
                 yield f"{name}.{member}"
-                yield from (
-                    _parameters(f"{name}.{member}", value) if inspect.isroutine(value) else ()
-                )
+                yield from (_parameters(f"{name}.{member}", value) if callable(value) else ())
 
 
 def _error_kinds(error: Any = gguf_graft.GraftError) -> Iterator[str]:

@@ -31,6 +31,8 @@ EXIT_BAD_INPUT = 2
 EXIT_INTERRUPTED = 130
 EXIT_BROKEN_PIPE = 141
 
+_CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
+
 
 def _print_version(wanted: bool) -> None:
     if wanted:
@@ -58,7 +60,7 @@ def build_app() -> typer.Typer:
     app = typer.Typer(
         add_completion=False,
         pretty_exceptions_enable=False,
-        context_settings={"help_option_names": ["-h", "--help"]},
+        context_settings=_CONTEXT,
     )
     app.callback(invoke_without_command=True)(_root)
     # One `module.register(app)` for each command module, in the order of --help.
@@ -78,7 +80,7 @@ def build_app() -> typer.Typer:
 def commands(root: Any = None, path: str = "graft") -> Iterator[tuple[str, Any]]:
     """The program and then each of its commands, with the words that reach it."""
     command = root or typer.main.get_command(build_app())
-    for parameter in command.params:
+    for parameter in command.get_params(command.context_class(command, **_CONTEXT)):
         if getattr(parameter, "is_flag", False):
             parameter.metavar = ""  # or --help would show <bool> beside it
     yield path, command

@@ -21,7 +21,7 @@ Events = Iterator[dict[str, Any]]
 # The current folder must not shadow a build's bindings, which PYTHONPATH names.
 _START = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
-    "from gguf_graft.runtime.jobs import report; from {} import main; report(main, sys.argv[2])"
+    "from {} import report; from {} import main; report(main, sys.argv[2])"
 )
 
 
@@ -39,7 +39,7 @@ def run_in_child(
         arguments, log = Path(scratch, "request"), Path(scratch, "log")
         arguments.write_bytes(pickle.dumps(request))
         root = Path(errors.__file__).parent.parent
-        command = [sys.executable, "-c", _START.format(module), str(root), str(arguments)]
+        command = [sys.executable, "-c", _START.format(__name__, module), str(root), str(arguments)]
         with (
             log.open("wb") as sink,
             child(command, env=env, stdout=subprocess.PIPE, stderr=sink) as process,

@@ -75,13 +75,15 @@ class Arguments:
             else:
                 hint = "Give one model. Options for llama-server go after `--`."
                 raise InputError(f"unexpected argument {word!r}", hint)
-        for typed in (group[0].partition("=")[0] for group in groups):
+        return cls(tuple(Option(option_name(group[0]), tuple(group)) for group in groups))
+
+    def refuse_secrets(self) -> None:
+        for typed in (each.words[0].partition("=")[0] for each in self.options):
             if variable := _SECRETS.get(option_name(typed)):
                 raise InputError(
                     f"{typed} would show the secret to everyone who can list processes",
                     f"Put it in the environment variable {variable}.",
                 )
-        return cls(tuple(Option(option_name(group[0]), tuple(group)) for group in groups))
 
     def without(self, is_dropped: Callable[[str], bool]) -> tuple[str, ...]:
         """The words that are left when options are dropped, by name, with their values."""

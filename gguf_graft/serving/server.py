@@ -34,12 +34,12 @@ class Server:
 
     def wait(self) -> None:
         """Block while the server runs. Nothing of ours ends it here, so any end is an error."""
-        if self.process.wait() != 0:
-            raise self.post_mortem()
-        message = "llama-server was told to stop by another program"
-        raise ServerError(message, f"Start it again. The log is {self.log}.")
+        raise self.post_mortem()
 
     def post_mortem(self) -> ServerError:
+        if self.process.wait() == 0:
+            message = "llama-server was told to stop by another program"
+            return ServerError(message, f"Start it again. The log is {self.log}.")
         return post_mortem("llama-server", self.process, self.log)
 
     def death(self) -> ServerError | None:
@@ -152,7 +152,7 @@ def start_server(
         server = Server(client, process, log)
         while not client.is_healthy():
             if process.poll() is not None:
-                raise server.post_mortem()
+                raise post_mortem("llama-server", process, log)
             time.sleep(0.05)
         try:
             yield server

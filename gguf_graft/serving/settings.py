@@ -196,6 +196,7 @@ def serve_settings(
     With `opened`, which collects the headers that are read, the files may be remote.
     """
     own = Arguments.parse(server_args)
+    own.refuse_secrets()
     _check_numbers(ctx, lookup, cache_type)
 
     def read(location: Location) -> Model:

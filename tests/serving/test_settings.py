@@ -53,7 +53,7 @@ def test_a_recipe_file_is_read_as_people_save_it_and_capped_by_the_model(tmp_pat
     )
     settings = serve_settings(DONOR, recipe=path)
     assert (settings.recipe, settings.serving.ctx) == ("mine", 32768)
-    assert serve_settings(DONOR, recipe=path, ctx=40000).serving.ctx == 40000
+    assert serve_settings(DONOR, recipe=path, ctx=20000).serving.ctx == 20000
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,7 @@ class Footprint:
             direct_attention=rules.direct_attention,
             keeps_all_rows=settings.invariant or kind in ("head", "sidecar"),
             streams=settings.streams,
+            slots=slots,
         )
         running, tables = _weights(target, rules, with_head=False)
         left = _stored(_tensors(kept), rules)

@@ -31,6 +31,8 @@ class Pass:
     """The last block runs on every token, and not only on those that give logits."""
     streams: int = 1
     """Caches of `cells` each, when slots divide the context."""
+    slots: int = 1
+    """Each brings its own recurrent state to the batch."""
 
 
 def trunk_buffers(geometry: Geometry, run: Pass) -> tuple[int, int]:
@@ -208,9 +210,9 @@ class _Sketch:
         mixed = self.product(block, "attn_qkv", node, channels)
         gate = self.product(block, "attn_gate", node, geometry.inner)
         beta, alpha = (self.product(block, name, node, heads) for name in ("ssm_beta", "ssm_alpha"))
-        history = Node(_FLOAT * geometry.conv_state, [self.state_ids])
+        history = Node(_FLOAT * geometry.conv_state * self.run.slots, [self.state_ids])
         window = Node(history.size + mixed.size, [history, mixed])
-        state = Node(_FLOAT * geometry.state, [self.state_ids])
+        state = Node(_FLOAT * geometry.state * self.run.slots, [self.state_ids])
         self.graph.expand(mixed, gate, beta, alpha, _stored(window), state)
 
         convolved = _same(Node(mixed.size, [window]))
