@@ -1,7 +1,6 @@
 """Running a new bundle through its own serve.sh, before it gets its name."""
 
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from gguf_graft.measure.prompts import PROBE_PROMPTS
 from gguf_graft.progress import Observer
 from gguf_graft.results.files import Figure
 from gguf_graft.serving.client import Client
-from gguf_graft.serving.server import claim_port, logged_child, post_mortem
+from gguf_graft.serving.server import await_start, claim_port, logged_child
 from gguf_graft.serving.settings import LOOPBACK, MAX_INVARIANT_DRAFT, ServeSettings
 
 _CONTEXT = 2048
@@ -95,10 +94,7 @@ def _replies(folder: Path, context: int, drafting: str) -> list[Reply]:
     env |= {"PORT": str(port), "CONTEXT": str(context), "DRAFTING": drafting}
     client, log = Client(f"http://{LOOPBACK}:{port}"), cache.home() / "logs" / f"bundle-{port}.log"
     with logged_child(["sh", folder / LAUNCHER], env, log) as process:
-        while not client.is_healthy():
-            if process.poll() is not None:
-                raise post_mortem(LAUNCHER, process, log)
-            time.sleep(0.05)
+        await_start(LAUNCHER, process, log, client.is_healthy)
         replies = [_ask(client, prompt) for prompt in PROBE_PROMPTS.values()]
     log.unlink()
     return replies

@@ -1,11 +1,10 @@
 """Whether a folder is still the bundle that was made. Nothing in it is run."""
 
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from gguf_graft.bundle import validation as names
 from gguf_graft.bundle.validation import BUNDLE_VERSION, Validation
@@ -15,7 +14,7 @@ from gguf_graft.findings import Finding
 from gguf_graft.host.linking import needs_of
 from gguf_graft.results.files import RESULT_VERSION, Result
 from gguf_graft.storage.checksums import SUMS, Sums, check_sums, read_sums
-from gguf_graft.storage.documents import first_fault
+from gguf_graft.storage.documents import parse_document
 from gguf_graft.storage.folders import Folder
 
 T = TypeVar("T")
@@ -110,11 +109,6 @@ def _read(folder: Folder, name: str, shape: type[T], version: int) -> T | Findin
     if data is None:
         return Finding("error", "missing-file", name, f"the bundle has no {name}")
     try:
-        fields = json.loads(data)
-        written = fields.get("format_version") if isinstance(fields, dict) else None
-        if isinstance(written, int) and written > version:
-            raise InputError(f"{name} has a newer format ({written})", "Upgrade graft.")
-        return TypeAdapter(shape).validate_python(fields)
-    except (ValueError, RecursionError) as error:
-        cause = first_fault(error) if isinstance(error, ValidationError) else "it is not JSON"
-        return Finding("error", "damaged", name, f"{name} is damaged: {cause}")
+        return parse_document(data, TypeAdapter(shape), version, name)
+    except ValueError as error:
+        return Finding("error", "damaged", name, f"{name} is damaged: {error}")

@@ -2,7 +2,6 @@
 
 import socket
 import subprocess
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from gguf_graft.errors import InputError, ServerError
 from gguf_graft.host import cache, machine
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import is_loopback
-from gguf_graft.serving.server import claim_port, logged_child, post_mortem, reachable
+from gguf_graft.serving.server import await_start, claim_port, logged_child, post_mortem, reachable
 from gguf_graft.serving.settings import LOOPBACK
 
 WORKER_PORT = 50052
@@ -82,10 +81,7 @@ def start_worker(
     env = build.environment(invariant=invariant) | {"LLAMA_CACHE": str(cache.home())}
     log = cache.home() / "logs" / f"worker-{port}.log"
     with logged_child(command, env, log) as process:
-        while not _listens(reachable(host), port):
-            if process.poll() is not None:
-                raise post_mortem(WORKER, process, log)
-            time.sleep(0.05)
+        await_start(WORKER, process, log, lambda: _listens(reachable(host), port))
         yield Worker(f"{host}:{port}", process, log)
 
 

@@ -5,7 +5,7 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +19,7 @@ from gguf_graft.serving.client import Client, is_loopback, key_in_environment
 from gguf_graft.serving.settings import LOOPBACK, ServeSettings
 
 _LOG_TAIL = 1 << 16
+_SILENT_MINUTES = 60
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,24 @@ def post_mortem(program: str, process: "subprocess.Popen[bytes]", log: Path) -> 
     return diagnose(program, tail, code, f"The log is {log}.")
 
 
+def await_start(
+    program: str, process: "subprocess.Popen[bytes]", log: Path, is_ready: Callable[[], bool]
+) -> None:
+    """Loading may take any time, so the deadline runs from the last thing that was logged."""
+    logged, since = 0, time.monotonic()
+    while not is_ready():
+        if process.poll() is not None:
+            raise post_mortem(program, process, log)
+        if (size := log.stat().st_size) != logged:
+            logged, since = size, time.monotonic()
+        if time.monotonic() - since > _SILENT_MINUTES * 60:
+            message = (
+                f"{program} has not started, and was silent for {_SILENT_MINUTES} minutes"
+            )
+            raise ServerError(message, f"The log is {log}.")
+        time.sleep(0.05)
+
+
 @contextmanager
 def start_server(
     settings: ServeSettings, build: Build, *, host: str = LOOPBACK, port: int = 0
@@ -150,10 +169,7 @@ def start_server(
     log = cache.home() / "logs" / f"llama-server-{port}.log"
     with logged_child(command, build.environment(invariant=settings.invariant), log) as process:
         server = Server(client, process, log)
-        while not client.is_healthy():
-            if process.poll() is not None:
-                raise post_mortem("llama-server", process, log)
-            time.sleep(0.05)
+        await_start("llama-server", process, log, client.is_healthy)
         try:
             yield server
         except ServerError as error:

@@ -45,20 +45,37 @@ def read_document(
     path: Path, parse: Callable[[str], Any], shape: type[T], *, kind: str, version: int, hint: str
 ) -> T:
     """Read `path` as a `shape`, whose format is at `version` today. `kind` names it in errors."""
-    text = read_text(path, hint)
+    try:
+        return parse_document(read_text(path, hint), TypeAdapter(shape), version, path, parse)
+    except ValueError as error:
+        raise InputError(f"{path} is not {kind}: {error}", hint) from error
+
+
+def parse_document(
+    text: str | bytes,
+    shape: TypeAdapter[T],
+    version: int | None,
+    name: object,
+    parse: Callable[[Any], Any] = parse_json,
+) -> T:
+    """ValueError says how it is damaged. A newer one is not damaged, and raises InputError.
+
+    `version` is None for a line within a file whose first line states it.
+    """
     try:
         fields = parse(text)
         written = fields.get("format_version") if isinstance(fields, dict) else None
-        if not isinstance(written, int) or written < 1:
+        if version and not (isinstance(written, int) and written > 0):
             raise ValueError("it has no format_version")
-        if written > version:
-            raise InputError(f"{path} is {kind} of a newer format ({written})", "Upgrade graft.")
-        return TypeAdapter(shape).validate_python(fields)
+        if version and written and written > version:
+            raise InputError(f"{name} has a newer format ({written})", "Upgrade graft.")
+        return shape.validate_python(fields)
     except ValidationError as error:
-        cause = first_fault(error, text if parse is not parse_json else "")
-        raise InputError(f"{path} is not {kind}: {cause}", hint) from error
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not {kind}: {error}", hint) from error
+        raise ValueError(first_fault(error, "" if parse is parse_json else str(text))) from error
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is not JSON: {error}") from error
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
 
 
 def first_fault(error: ValidationError, toml: str = "") -> str:

@@ -1,9 +1,10 @@
 """Whether what is sent reaches the model. A weak model fails these on a sound server too."""
 
 import base64
+import io
 import random
-import struct
-import zlib
+
+from PIL import Image
 
 from gguf_graft.measure.checks.chat import (
     Chat,
@@ -105,9 +106,6 @@ def inventory(lines: int, seed: int) -> str:
 
 
 def _png(pixel: bytes, side: int = 224) -> bytes:
-    def chunk(kind: bytes, data: bytes) -> bytes:
-        return struct.pack(f">I{4 + len(data)}sI", len(data), kind + data, zlib.crc32(kind + data))
-
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
-    pixels = chunk(b"IDAT", zlib.compress((b"\0" + pixel * side) * side))
-    return b"\x89PNG\r\n\x1a\n" + header + pixels + chunk(b"IEND", b"")
+    file = io.BytesIO()
+    Image.new("RGB", (side, side), tuple(pixel)).save(file, "PNG")
+    return file.getvalue()

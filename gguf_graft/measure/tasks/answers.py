@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import filelock
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter
 
 from gguf_graft.errors import InputError, OutputError
 from gguf_graft.format.plain import jsonable
 from gguf_graft.measure.tasks.problems import Problem
 from gguf_graft.results.subject import Subject
-from gguf_graft.storage.documents import first_fault
+from gguf_graft.storage.documents import parse_document
 from gguf_graft.storage.plan import Plan
 from gguf_graft.storage.writer import write
 
@@ -73,14 +73,9 @@ class Run:
 def load_run(path: str | os.PathLike[str]) -> Run:
     def parse(shape: TypeAdapter[T], line: bytes, number: int) -> T:
         try:
-            fields = json.loads(line)
-            version = fields.get("format_version") if isinstance(fields, dict) else None
-            if isinstance(version, int) and version > ANSWERS_VERSION:
-                raise InputError(f"{path} has a newer format ({version})", "Upgrade graft.")
-            return shape.validate_python(fields)
-        except (ValueError, RecursionError) as error:
-            cause = first_fault(error) if isinstance(error, ValidationError) else "it is not JSON"
-            raise InputError(f"{path}, line {number}: not saved answers: {cause}", _HINT) from None
+            return parse_document(line, shape, ANSWERS_VERSION if number == 1 else None, path)
+        except ValueError as error:
+            raise InputError(f"{path}, line {number}: not saved answers: {error}", _HINT) from None
 
     try:
         with Path(path).open("rb") as file:
