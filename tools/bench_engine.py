@@ -18,7 +18,7 @@ from pathlib import Path
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.engine.fork import TARGETS, build_fork
 from gguf_graft.errors import GraftError
-from tools.bench_surgery import hardware
+from gguf_graft.results.subject import Hardware
 from tools.engine import (
     accuracy,
     bandwidth,
@@ -30,7 +30,8 @@ from tools.engine import (
     speed,
     training,
 )
-from tools.engine.lab import ROOT, Lab, Report
+from tools.engine.lab import ROOT, Lab
+from tools.record import Report
 
 Section = Callable[[Lab, Report], None]
 ANYWHERE: dict[str, Section] = {
@@ -90,7 +91,7 @@ def run(lab: Lab, sections: dict[str, Section], out: Path, command: str) -> int:
     missed, broken = [], []
     for name, section in sections.items():
         print(f"== {name}", file=sys.stderr)
-        machine, report = {**hardware(), "devices": devices}, Report()
+        report = Report()
         try:
             section(lab, report)
         except (GraftError, OSError, RuntimeError) as error:
@@ -98,10 +99,9 @@ def run(lab: Lab, sections: dict[str, Section], out: Path, command: str) -> int:
             broken.append(name)
             continue
         missed += report.missed
-        builds = {"fork": lab.fork.label} | (
-            {} if name in FORK_ONLY else {"stock": lab.stock.label}
-        )
-        report.save(out / f"{'gpu' if devices else 'cpu'}-{name}.json", command, builds, machine)
+        builds = lab.fork.label + f"; {lab.stock.label}" * (name not in FORK_ONLY)
+        path = out / f"{'gpu' if devices else 'cpu'}-{name}.json"
+        report.save(path, command, builds, Hardware.here(devices))
     for name in missed:
         print(f"Missed: {name}", file=sys.stderr)
     for name in broken:

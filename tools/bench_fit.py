@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import os
 import re
+import shlex
 import subprocess
 import sys
 import time
@@ -28,13 +29,14 @@ from unittest import mock
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.errors import GraftError
 from gguf_graft.host import machine
+from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Hardware
 from gguf_graft.serving.client import Client
 from gguf_graft.serving.memory.buffers import MIB, Footprint, reported_buffers
 from gguf_graft.serving.memory.fit import find_budget
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
-from gguf_graft.storage.documents import encode_json
+from tools.record import Report, figure
 from tools.server_log import REPLIED, read_log
 
 Row = dict[str, Any]
@@ -222,6 +224,21 @@ def show(row: Row) -> None:
     print({name: row[name] for name in row if name not in long}, file=sys.stderr, flush=True)
 
 
+def figures(samples: Row) -> list[Figure]:
+    errors = [row["error"] for row in samples["buffers"]]
+    known = [abs(error) for error in errors if error is not None]
+    found = []
+    if errors:
+        found += [
+            figure("settings tried", len(errors)),
+            figure("settings that gave no comparison", len(errors) - len(known), "== 0"),
+            figure("largest error, %", 100 * max(known, default=0), f"<= {100 * TOLERANCE:g}"),
+        ]
+    if "fill" in samples:
+        found.append(figure("fills that fail", int(not samples["fill"]["passed"]), "== 0"))
+    return found
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
@@ -239,30 +256,32 @@ def main() -> None:
     draft = ["--draft", args.draft] if args.draft else []
     words = [word for model in args.model for word in ("--model", model.name)]
     words += [*draft, *(["--only", args.only] if args.only else [])]
-    result: Row = {
-        "format_version": 1,
-        "command": f"python -m tools.bench_fit --server BIN_DIR {' '.join(words)} --out FILE",
-        "build": build.label if build.manifest else "not built by graft",
-        "hardware": Hardware.here([card.name for card in cards]),
-        "cards_to_the_driver": machine.cards(),
-        "cards_to_the_build": cards,
-        "buffers": [],
-    }
-    args.out.write_bytes(encode_json(result))
+    command = f"python -m tools.bench_fit --server BIN_DIR {shlex.join(words)} --out FILE"
+    label = build.label if build.manifest else "not built by graft"
+    rows: list[Row] = []
+    report = Report()
+    report.samples = {"cards_to_the_driver": machine.cards(), "cards_to_the_build": cards}
+    report.samples["buffers"] = rows
+
+    def save() -> None:
+        """After every step, since a full card can end the run."""
+        report.figures = figures(report.samples)
+        report.save(args.out, command, label, Hardware.here([card.name for card in cards]))
+
+    save()
     deadline = time.monotonic() + args.seconds
     for model in args.model if args.only != "fill" else ():
         for row in compare_all(model, build, deadline):
-            result["buffers"].append(row)
+            rows.append(row)
             show(row)
-            args.out.write_bytes(encode_json(result))
+            save()
     if cards and args.only != "buffers":
         filled = fill_small_card(args.model[0], build, draft, time.monotonic() + args.seconds)
-        args.out.write_bytes(encode_json(result := result | {"fill": filled}))
+        report.samples["fill"] = filled
+        save()
         for row in (*filled["attempts"], filled):
             show(row)
-    errors = [row["error"] for row in result["buffers"]]
-    is_close = all(error is not None and abs(error) <= TOLERANCE for error in errors)
-    sys.exit(0 if is_close and result.get("fill", {"passed": True})["passed"] else 1)
+    sys.exit(1 if report.missed else 0)
 
 
 if __name__ == "__main__":

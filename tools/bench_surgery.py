@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import argparse
 import compileall
-import json
 import os
 import platform
 import re
@@ -20,13 +19,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict, dataclass, field
-from datetime import date
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gguf_graft import __version__
 
-FORMAT_VERSION = 1
+# A child's peak memory counts that of its parent, so the rest is imported after the runs.
+if TYPE_CHECKING:
+    from gguf_graft.results.files import Figure
+
 ROOT = Path(__file__).resolve().parent.parent
 GRAFT = f"{shlex.quote(sys.executable)} -m gguf_graft"
 EXPORT = f"{shlex.quote(sys.executable)} -m tools.sapling.export 27b PTQ1_0"
@@ -52,22 +54,6 @@ class Samples:
     peak_mb: float = 0
 
 
-@dataclass(frozen=True)
-class Figure:
-    name: str
-    value: float
-    target: str
-    met: bool
-
-    @classmethod
-    def at_most(cls, name: str, value: float, limit: float) -> Figure:
-        return cls(name, round(value, 3), f"<= {limit}", value <= limit)
-
-    @classmethod
-    def at_least(cls, name: str, value: float, limit: float) -> Figure:
-        return cls(name, round(value, 3), f">= {limit}", value >= limit)
-
-
 def run(command: str, folder: Path, samples: Samples | None = None) -> None:
     line = re.sub(r"^graft\b", lambda _: f"exec {GRAFT}", command)
     started = time.perf_counter()
@@ -91,33 +77,30 @@ def run(command: str, folder: Path, samples: Samples | None = None) -> None:
 
 
 def figures(samples: dict[str, Samples], trunk_size: int) -> list[Figure]:
+    from gguf_graft.results.files import Figure
+
+    def at_most(name: str, value: float, limit: float) -> Figure:
+        return Figure(name, round(value, 3), target=f"<= {limit}", met=value <= limit)
+
+    def at_least(name: str, value: float, limit: float) -> Figure:
+        return Figure(name, round(value, 3), target=f">= {limit}", met=value >= limit)
+
     seconds = {name: statistics.median(found.seconds) for name, found in samples.items()}
     baseline = max(seconds["synced cat"], seconds["openssl sha256"])
     found = []
     for name, limit in (("merge", 1.25), ("strip --verify", 1.15)):
         found += [
-            Figure.at_most(f"{name} / slower baseline", seconds[name] / baseline, limit),
-            Figure.at_most(f"{name}, peak MB", samples[name].peak_mb, 200),
+            at_most(f"{name} / slower baseline", seconds[name] / baseline, limit),
+            at_most(f"{name}, peak MB", samples[name].peak_mb, 200),
         ]
-    found.append(Figure.at_most("inspect, seconds", seconds["inspect"], 0.5))
+    found.append(at_most("inspect, seconds", seconds["inspect"], 0.5))
     for name in ("repack to Q2_0", "repack to PTQ1_0"):
         # Counted on the PTQ1_0 file, which is the smaller side in both directions.
         found += [
-            Figure.at_least(f"{name}, MB/s", trunk_size / 1e6 / seconds[name], 200),
-            Figure.at_most(f"{name}, peak MB", samples[name].peak_mb, 500),
+            at_least(f"{name}, MB/s", trunk_size / 1e6 / seconds[name], 200),
+            at_most(f"{name}, peak MB", samples[name].peak_mb, 500),
         ]
     return found
-
-
-def hardware() -> dict[str, object]:
-    name = re.search(r"model name\s*:\s*(.*)", Path("/proc/cpuinfo").read_text())
-    return {
-        "cpu": name[1] if name else platform.machine(),
-        "cores": len(os.sched_getaffinity(0)),
-        "memory_gb": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9),
-        "system": platform.system(),
-        "load_at_start": round(os.getloadavg()[0], 2),
-    }
 
 
 def main() -> int:
@@ -132,7 +115,7 @@ def main() -> int:
     compileall.compile_dir(ROOT / "gguf_graft", quiet=1)  # as installing does
     if args.runs < 1:
         parser.error("--runs must be at least 1")
-    machine = hardware()
+    load = round(os.getloadavg()[0], 2)
     samples = {name: Samples(command) for name, command, _ in ROUND}
     with tempfile.TemporaryDirectory(dir=args.dir) as scratch:
         folder = Path(scratch)
@@ -149,24 +132,18 @@ def main() -> int:
                 print(f"{name}: {samples[name].seconds[-1]} s", file=sys.stderr)
                 for file in spent:
                     (folder / file).unlink()
-    results = figures(samples, sizes["trunk"])
-    record = {
-        "format": "graft-surgery-benchmark",
-        "format_version": FORMAT_VERSION,
-        "command": f"python -m tools.bench_surgery --runs {args.runs} --blocks {args.blocks}",
-        "date": date.today().isoformat(),
-        "build": f"graft {__version__}, Python {platform.python_version()}",
-        "hardware": machine,
-        "bytes": sizes,
-        "figures": [asdict(figure) for figure in results],
-        "samples": {name: asdict(found) for name, found in samples.items()},
-    }
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    args.out.write_text(json.dumps(record, indent=2) + "\n")
-    for figure in results:
-        verdict = "met" if figure.met else "MISSED"
-        print(f"{figure.name:34}{figure.value:9}  {figure.target:8} {verdict}")
-    return 0 if all(figure.met for figure in results) else 1
+
+    from gguf_graft.results.subject import Hardware
+    from tools.record import Report
+
+    report = Report(load_at_start=load)
+    for found in figures(samples, sizes["trunk"]):
+        report.show(found)
+    report.samples = {"bytes": sizes, **samples}
+    command = f"python -m tools.bench_surgery --runs {args.runs} --blocks {args.blocks}"
+    build = f"graft {__version__}, Python {platform.python_version()}"
+    report.save(args.out, command, build, Hardware.here())
+    return 1 if report.missed else 0
 
 
 if __name__ == "__main__":

@@ -20,7 +20,8 @@ from gguf_graft.engine.patches import apply_series, read_series
 from gguf_graft.engine.sources import fetch_source
 from gguf_graft.host import machine
 from gguf_graft.progress import SILENT
-from tools.engine.lab import ROOT, Report
+from tools.engine.lab import ROOT
+from tools.record import Report
 
 TARGET = "86"
 FALLBACK = "mmv-invariant.cu"  # for rare types and old cards; every other file is on a hot path
@@ -79,7 +80,7 @@ def main() -> int:
             report.add(name, sum(map(bool, spills)), target)
         if architecture == TARGET:
             report.samples[f"sm_{TARGET}"] = {n: used[n] for n in files if n != FALLBACK}
-    build = {"fork": f"patched {fork.key}", "cuda": toolkit.release}
+    build = f"patched {fork.key}; CUDA {toolkit.release}"
     report.save(args.out, "python -m tools.check_kernels", build, hardware=None)
     return 1 if report.missed else 0
 

@@ -37,6 +37,9 @@ class Figure:
     unit: str = ""
     error: float | None = None
     """One standard error."""
+    target: str | None = None
+    """What a benchmark asks of the value, as in `>= 1.5`."""
+    met: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ class Entry:
         subject = self.result.subject
         if subject.hardware is None:
             return "unknown hardware"
-        is_anothers = subject.invariant is None and not subject.hardware.devices
+        is_served = bool(subject.models) and subject.invariant is None
+        is_anothers = is_served and not subject.hardware.devices
         return subject.hardware.summary + ", GPU not known" * is_anothers
 
 

@@ -42,9 +42,14 @@ def _figures(entries: Sequence[Entry]) -> str | None:
 
 
 def _figure(figure: Figure | None) -> str:
-    if figure is None or figure.error is None:
-        return number(figure.value if figure else None)
-    return f"{number(figure.value)} ± {number(float(f'{figure.error:.2g}'))}"
+    if figure is None:
+        return number(None)
+    shown = number(figure.value)
+    if figure.error is not None:
+        shown += f" ± {number(float(f'{figure.error:.2g}'))}"
+    if figure.target:
+        shown += f" ({'met' if figure.met else '**missed**'}: {escaped(figure.target)})"
+    return shown
 
 
 def _curves(x_name: str, lines: Sequence[Line]) -> str:
@@ -73,7 +78,7 @@ def _origin(entry: Entry) -> list[str]:
     build = escaped(subject.build.label) if subject.build else "-"
     return [
         link(f"{result.kind}: {entry.label}", entry.path),
-        "; ".join(models),
+        "; ".join(models) or "-",
         build + ", not batch-invariant" * (subject.invariant is False),
         escaped(entry.hardware) if subject.hardware else "-",
         code(shlex.join(result.command)) if result.command else "-",

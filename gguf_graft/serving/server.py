@@ -144,9 +144,7 @@ def await_start(
         if (size := log.stat().st_size) != logged:
             logged, since = size, time.monotonic()
         if time.monotonic() - since > _SILENT_MINUTES * 60:
-            message = (
-                f"{program} has not started, and was silent for {_SILENT_MINUTES} minutes"
-            )
+            message = f"{program} has not started, and was silent for {_SILENT_MINUTES} minutes"
             raise ServerError(message, f"The log is {log}.")
         time.sleep(0.05)
 

@@ -5,14 +5,15 @@ import pytest
 from gguf_graft.storage import open_model
 from tests.engine import kernels
 from tools.engine import accuracy
-from tools.engine.lab import Report, run_tool
+from tools.engine.lab import run_tool
 from tools.engine.logits import logits, mean_kl, relative_error
+from tools.record import Report
 
 
 def holds(section, *arguments, **options):
     report = Report()
     section(*arguments, report, **options)
-    assert any(figure["met"] for figure in report.figures)
+    assert any(figure.met for figure in report.figures)
     assert report.missed == []
 
 

@@ -1,14 +1,15 @@
 """The command that runs the benchmark's sections, and what it makes of their outcomes."""
 
-import json
 from dataclasses import replace
 
 import gguf
 import pytest
 
+from gguf_graft.results.files import Figure, load_result
 from tools import bench_engine
 from tools.engine import blocks, operations, ordinary
-from tools.engine.lab import Report, run_tool
+from tools.engine.lab import run_tool
+from tools.record import Report
 from tools.sapling.shapes import SAPLING
 
 
@@ -24,11 +25,10 @@ def without_a_model(lab, report):
 @pytest.mark.parametrize(("value", "code"), [(1.5, 0), (1.49, 1)])
 def test_a_miss_is_recorded_and_fails(lab, tmp_path, capsys, value, code):
     assert bench_engine.run(lab, {"speed": reaching(value)}, tmp_path, "the command") == code
-    result = json.loads((tmp_path / "cpu-speed.json").read_text())
-    assert result["figures"] == [
-        {"name": "a ratio", "value": value, "target": ">= 1.5", "met": not code}
-    ]
-    assert result["build"] == {"fork": lab.fork.label, "stock": lab.stock.label}
+    result = load_result(tmp_path / "cpu-speed.json")
+    assert result.figures == [Figure("a ratio", value, target=">= 1.5", met=not code)]
+    assert result.passed == (not code)
+    assert result.subject.build.label == f"{lab.fork.label}; {lab.stock.label}"
     assert ("Missed: a ratio" in capsys.readouterr().err) == bool(code)
 
 
@@ -66,11 +66,11 @@ def test_random_blocks_are_weights_of_a_usable_size(kind):
 def test_ordinary_weights_are_compared_with_stock(lab):
     report = Report()
     ordinary.measure(lab, report, replace(ordinary.ON_CPU, shape=SAPLING, tokens=8))
-    figures = {figure["name"]: figure for figure in report.figures}
-    assert figures["stock: differing rows"]["met"]
+    figures = {figure.name: figure for figure in report.figures}
+    assert figures["stock: differing rows"].met
     for kind in ordinary.KINDS:
-        assert figures[f"{kind}, fork: differing rows"]["met"]
+        assert figures[f"{kind}, fork: differing rows"].met
         ms = report.samples[f"{kind}, ms by width"]
         ratio = figures[f"{kind}, batch of 4: times stock's time"]
-        assert ratio["value"] == pytest.approx(ms["fork"][4] / ms["stock"][4], rel=1e-3)
-        assert ratio["target"] == "<= 1.1"
+        assert ratio.value == pytest.approx(ms["fork"][4] / ms["stock"][4], rel=1e-3)
+        assert ratio.target == "<= 1.1"

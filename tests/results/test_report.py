@@ -7,6 +7,7 @@ import pytest
 
 from gguf_graft.results import charts
 from gguf_graft.results.files import Curve, Figure, Point, load_result, make_result, save_result
+from gguf_graft.results.report import report
 from gguf_graft.results.subject import Hardware, ModelFile, Subject
 from tests.builders import listing
 
@@ -122,3 +123,13 @@ def test_the_frozen_result():
     assert (result.kind, result.passed) == ("numerics", True)
     assert result.subject.models[0].sha256.startswith("d4108701d20c9978")
     assert [point.x for point in result.curves[0].points] == list(range(1, 9))
+
+
+def test_every_result_of_the_project_is_reported_with_its_misses(tmp_path):
+    folder = Path(__file__).parents[2] / "results"
+    page = report([folder], tmp_path).markdown
+    for path in folder.glob("*.json"):
+        assert f"/{path.name})" in page
+    figures = [figure for path in folder.glob("*.json") for figure in load_result(path).figures]
+    assert page.count("**missed**") == sum(figure.met is False for figure in figures)
+    assert page.count("(met: ") == sum(figure.met is True for figure in figures) > 0

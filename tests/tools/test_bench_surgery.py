@@ -1,6 +1,6 @@
 import json
-from dataclasses import asdict
 
+from gguf_graft.results.files import Figure
 from tests.builders import SAMPLES
 from tools.bench_surgery import Samples, figures
 
@@ -8,7 +8,8 @@ from tools.bench_surgery import Samples, figures
 def test_a_frozen_result_follows_from_its_samples():
     record = json.loads((SAMPLES / "benchmark-v1.json").read_text())
     samples = {name: Samples(**found) for name, found in record["samples"].items()}
-    assert [asdict(f) for f in figures(samples, record["bytes"]["trunk"])] == record["figures"]
+    recorded = [Figure(**found) for found in record["figures"]]
+    assert figures(samples, record["bytes"]["trunk"]) == recorded
 
 
 def test_ratios_are_to_the_slower_baseline_and_can_miss():

@@ -4,8 +4,9 @@ from functools import partial
 
 from gguf_graft.measure.probe.speed import Workload, probe
 from gguf_graft.serving.settings import serve_settings
-from tools.engine.lab import Lab, Report
+from tools.engine.lab import Lab
 from tools.engine.logits import logits, mean_kl, relative_error
+from tools.record import Report
 from tools.sapling.export import ROTATED
 
 # batches that take the mat-vec kernels, and batches that take the kernels for prompts

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from gguf_graft.format.types import BY_NAME
-from tools.engine.lab import Lab, Report, run_module
+from tools.engine.lab import Lab, run_module
+from tools.record import Report
 from tools.sapling.shapes import BONSAI_2 as MODEL
 
 GRAPH_BYTES = 1 << 30

@@ -15,7 +15,8 @@ from gguf_graft.measure.identity.comparison import check_identity
 from gguf_graft.measure.prompts import filler
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, serve_settings
-from tools.engine.lab import Lab, Report
+from tools.engine.lab import Lab
+from tools.record import Report
 
 KINDS = ("PTQ1_0", "PQ2_0", "Q2_0", "F16", "Q8_0", "Q4_K_M")
 CACHES = ("f16", "q8_0", "q4_0")

@@ -1,64 +1,20 @@
-"""What the sections share: two builds, model files made on demand, and figures with targets."""
+"""What the sections share: two builds, and model files made on demand."""
 
 import dataclasses
-import json
-import operator
 import subprocess
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import date
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from gguf_graft import assets, merge
 from gguf_graft.engine.builds import Build
-from gguf_graft.results.files import Result, save_result
 from tools.engine.blocks import write_blocks
 from tools.sapling.export import PLAIN, ROTATED, write_random
 from tools.sapling.shapes import BONSAI_2, Shape
 
-FORMAT_VERSION = 1
 ROOT = Path(__file__).resolve().parents[2]
 SLICE = dataclasses.replace(BONSAI_2, blocks=4, vocab=4096)
-
-_RELATIONS = {">=": operator.ge, "<=": operator.le, "==": operator.eq}
-
-
-@dataclass
-class Report:
-    figures: list[dict[str, Any]] = field(default_factory=list)
-    samples: dict[str, Any] = field(default_factory=dict)
-    series: dict[str, Result] = field(default_factory=dict)
-
-    def add(self, name: str, value: float, target: str | None = None) -> None:
-        """`target` is a relation and a number, such as `>= 1.5`."""
-        relation, _, bound = (target or "").partition(" ")
-        met = bool(_RELATIONS[relation](value, float(bound))) if target else None
-        shown = value if isinstance(value, int) else float(f"{value:.4g}")
-        self.figures.append({"name": name, "value": shown, "target": target, "met": met})
-        verdict = {None: "", True: "met", False: "MISSED"}[met]
-        print(f"{name:72} {shown:>10} {target or '':9} {verdict}", file=sys.stderr, flush=True)
-
-    @property
-    def missed(self) -> list[str]:
-        return [figure["name"] for figure in self.figures if figure["met"] is False]
-
-    def save(self, path: Path, command: str, build: dict[str, str], hardware: object) -> None:
-        record = {
-            "format": "graft-engine-benchmark",
-            "format_version": FORMAT_VERSION,
-            "command": command,
-            "date": date.today().isoformat(),
-            "build": build,
-            "hardware": hardware,
-            "figures": self.figures,
-            "samples": self.samples,
-        }
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(record, indent=2) + "\n")
-        for label, result in self.series.items():
-            save_result(result, path.with_stem(f"{path.stem}-{label}"), force=True)
 
 
 def made_up_prompt(length: int) -> list[int]:

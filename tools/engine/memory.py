@@ -9,7 +9,8 @@ from gguf_graft.host import machine
 from gguf_graft.serving.memory.buffers import reported_buffers
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import serve_settings
-from tools.engine.lab import Lab, Report, made_up_prompt
+from tools.engine.lab import Lab, made_up_prompt
+from tools.record import Report
 from tools.server_log import REPLIED, read_log
 
 CONTEXT = 262144

@@ -8,7 +8,8 @@ from gguf_graft.engine.backends import cuda
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import BuildError
 from gguf_graft.host import machine
-from tools.engine.lab import Lab, Report
+from tools.engine.lab import Lab
+from tools.record import Report
 
 TARGET = "test-backend-ops"
 TOUCHED = (

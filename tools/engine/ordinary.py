@@ -16,7 +16,8 @@ from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
 from gguf_graft.measure.bindings.bits import compare_bits
 from tools.engine.blocks import SCALES
-from tools.engine.lab import SLICE, Lab, Report, made_up_prompt, run_module
+from tools.engine.lab import SLICE, Lab, made_up_prompt, run_module
+from tools.record import Report
 from tools.sapling.shapes import BONSAI_2, Shape
 
 KINDS = tuple(SCALES)

@@ -15,7 +15,8 @@ from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.workflows.recipe import RecipeRun
-from tools.engine.lab import Lab, Report
+from tools.engine.lab import Lab
+from tools.record import Report
 
 RECIPE = "smollm2"
 PROMPTS, REPLY = 100, 192

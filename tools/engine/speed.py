@@ -14,7 +14,8 @@ from gguf_graft.results.subject import Subject
 from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
-from tools.engine.lab import Lab, Report, made_up_prompt, run_tool
+from tools.engine.lab import Lab, made_up_prompt, run_tool
+from tools.record import Report
 
 SIMULATED_ACCEPTANCE = 0.7
 DRAFTS = range(6)

@@ -16,7 +16,8 @@ from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import serve_settings
 from gguf_graft.training.lesson import TrainOptions
 from gguf_graft.training.run import train
-from tools.engine.lab import Lab, Report
+from tools.engine.lab import Lab
+from tools.record import Report
 from tools.sapling.export import write_random
 
 PROMPTS, REPLY = 100, 128
