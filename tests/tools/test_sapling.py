@@ -10,7 +10,7 @@ from gguf_graft.format.values import decoder
 from gguf_graft.storage import open_model
 from tests.builders import TRUNKS, sha256
 from tools.sapling import export
-from tools.sapling.shapes import BONSAI_2, SAPLING
+from tools.sapling.shapes import BONSAI_2, BONSAI_2_5, SAPLING
 
 
 def test_export_writes_the_shipped_trunks_from_their_weights(tmp_path):
@@ -60,3 +60,18 @@ def test_the_27b_shape_has_bonsai_2s_tensors():
     table = BONSAI_2.tensors(head=False).items()
     types = Counter(export.stored_type(*row, BONSAI_2, "PTQ1_0").name for row in table)
     assert types == {"PTQ1_0": 402, "F32": 353, "BF16": 96}
+
+
+def test_bonsai_2_5_has_f32_gates_and_a_q4_0_head(tmp_path, monkeypatch):
+    table = BONSAI_2_5.tensors(head=True).items()
+    types = Counter(export.stored_type(*row, BONSAI_2_5, "PTQ1_0").name for row in table)
+    assert types == {"PTQ1_0": 402, "F32": 353 + 96 + 7, "Q4_0": 8}
+
+    small = dataclasses.replace(BONSAI_2_5, embd=256, ffn=256, heads=4, hadamard_block=256)
+    monkeypatch.setitem(export.BONSAIS, "2.5", small)
+    monkeypatch.setattr(export, "POOL_GROUPS", 1009)
+    path = tmp_path / "2.5.gguf"
+    options = ["--bonsai", "2.5", "--head", "--blocks", "4", "--vocab", "300"]
+    monkeypatch.setattr("sys.argv", ["export", "27b", "PTQ1_0", str(path), *options])
+    export.main()
+    assert {t.type for t in graft.inspect(path).types} == set(types)

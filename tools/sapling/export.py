@@ -1,7 +1,8 @@
-"""Write qwen35 GGUF files: trained Sapling weights, or random weights in Bonsai 2's shape.
+"""Write qwen35 GGUF files: trained Sapling weights, or random weights in a Bonsai's shape.
 
     python -m tools.sapling.export sapling WEIGHTS_DIR OUT_DIR
-    python -m tools.sapling.export 27b TYPE OUT.gguf [--head] [--blocks N] [--vocab N] [--seed N]
+    python -m tools.sapling.export 27b TYPE OUT.gguf [--bonsai 2|2.5] [--head]
+                                       [--blocks N] [--vocab N] [--seed N]
 
 Random weights give true timings and memory, and meaningless text and draft acceptance. For one
 seed, PTQ1_0, PQ2_0 and Q2_0 hold the same weights; F32, F16 and Q8_0 are ordinary unrotated models.
@@ -23,8 +24,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gguf_graft.format import ternary
-from gguf_graft.format.types import BF16, BY_NAME, F32, FILE_TYPES, TERNARY, TensorType
-from tools.sapling.shapes import BONSAI_2, GROUP, SAPLING, Shape
+from gguf_graft.format.types import BY_NAME, F32, FILE_TYPES, TERNARY, TensorType
+from tools.sapling.shapes import BONSAI_2, BONSAIS, GROUP, SAPLING, Shape
 
 ROTATED = ("PTQ1_0", "PQ2_0", "Q2_0")
 PLAIN = ("F32", "F16", "Q8_0")
@@ -101,8 +102,10 @@ def stored_type(name: str, dims: tuple[int, ...], shape: Shape, kind: str) -> Te
     if kind in PLAIN:
         return BY_NAME[kind]
     if name.startswith(f"blk.{shape.blocks}."):
+        if shape.head_type:
+            return BY_NAME[shape.head_type]
         return Q8_0 if any(part in name for part in ("eh_proj", "attn_k", "attn_v")) else Q6_K
-    return BY_NAME[kind] if shape.is_ternary(name) else BF16
+    return BY_NAME[kind if shape.is_ternary(name) else shape.gate_type]
 
 
 def write(path: Path, title: str, shape: Shape, kind: str, head: bool, data: TensorData) -> None:
@@ -186,9 +189,10 @@ def main() -> None:
     sapling = commands.add_parser("sapling", help="write the weights that train saved")
     sapling.add_argument("weights", type=Path)
     sapling.add_argument("folder", type=Path)
-    random = commands.add_parser("27b", help="write random weights in Bonsai 2's shape")
+    random = commands.add_parser("27b", help="write random weights in a Bonsai's shape")
     random.add_argument("type", choices=ROTATED + PLAIN)
     random.add_argument("out", type=Path)
+    random.add_argument("--bonsai", choices=BONSAIS, default="2", help="the release to imitate")
     random.add_argument("--head", action="store_true", help="add an MTP head")
     random.add_argument("--blocks", type=int, default=BONSAI_2.blocks, help="at least 4")
     random.add_argument("--vocab", type=int, default=BONSAI_2.vocab, help="tokens, at least 260")
@@ -200,7 +204,7 @@ def main() -> None:
     # Every fourth block is attention, and llama.cpp aborts on a model that has none.
     if args.blocks < 4 or args.vocab < 260 or args.seed < 0:
         parser.error("--blocks must be at least 4, --vocab at least 260 and --seed at least 0")
-    shape = dataclasses.replace(BONSAI_2, blocks=args.blocks, vocab=args.vocab)
+    shape = dataclasses.replace(BONSAIS[args.bonsai], blocks=args.blocks, vocab=args.vocab)
     write_random(args.out, args.type, shape, head=args.head, seed=args.seed)
 
 

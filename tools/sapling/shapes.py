@@ -1,6 +1,6 @@
-"""The two qwen35 geometries used in tests: Sapling, and Ternary Bonsai 2 27B."""
+"""The qwen35 models imitated in tests: Sapling, and Ternary Bonsai 2 and 2.5 27B."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,8 @@ class Shape:
     rope_dims: int = 64
     rope_base: float = 1e7
     eps: float = 1e-6
+    gate_type: str = "BF16"  # of ssm_alpha and ssm_beta in a ternary model
+    head_type: str | None = None  # of its head's matrices; None is a donor's mixture
 
     @property
     def inner(self) -> int:
@@ -111,3 +113,5 @@ BONSAI_2 = Shape(
     context=262144,
     hadamard_block=1024,
 )
+BONSAI_2_5 = replace(BONSAI_2, gate_type="F32", head_type="Q4_0")
+BONSAIS = {"2": BONSAI_2, "2.5": BONSAI_2_5}
