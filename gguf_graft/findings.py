@@ -1,6 +1,4 @@
-"""What checks, audits and diagnoses found, and why a check failed."""
-
-from __future__ import annotations
+"""What checks, audits and diagnoses found."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +9,7 @@ from gguf_graft.errors import CheckFailed
 REPORT_VERSION = 1
 
 Severity = Literal["error", "warning", "note"]
+Health = Literal["ok", "warning", "error"]
 
 
 @dataclass(frozen=True)
@@ -21,15 +20,24 @@ class Finding:
     code: str
     subject: str
     message: str
+    hint: str = ""
 
 
 @dataclass(frozen=True)
-class Failure:
-    code: str
-    message: str
-    hint: str
+class Item:
+    """One row of `graft doctor`, which also lists what is well."""
+
+    subject: str
+    health: Health
+    found: str
+    advice: str = ""
 
 
-def raise_first(failures: Sequence[Failure]) -> None:
+def failed(code: str, message: str, hint: str) -> Finding:
+    """Why a check as a whole does not hold."""
+    return Finding("error", code, "", message, hint)
+
+
+def raise_first(failures: Sequence[Finding]) -> None:
     if failures:
         raise CheckFailed("\n".join(failure.message for failure in failures), failures[0].hint)

@@ -1,7 +1,9 @@
 """A tiny cmake project with llama.cpp's target names, so that build logic runs for real."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 PROJECT = {
@@ -42,7 +44,7 @@ def project(tmp_path, home) -> Path:
 
 
 @pytest.fixture
-def programs(tmp_path, monkeypatch):
+def programs(tmp_path, monkeypatch, driver):
     """Make shell scripts that stand in for programs. PATH holds only their folders, in order."""
     folders: dict[str, None] = {}
     monkeypatch.setenv("PATH", "")
@@ -57,3 +59,38 @@ def programs(tmp_path, monkeypatch):
         return program
 
     return make
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """Stand in for NVIDIA's driver: with an RTX 3060 of each compute capability, or a fault."""
+
+    def install(*capabilities, version="580.65", fault=None):
+        def start():
+            if fault:
+                raise pynvml.NVMLError(fault)
+
+        def capability(index):
+            if capabilities[index] is None:
+                raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return capabilities[index]
+
+        memory = SimpleNamespace(total=12288 << 20, free=11900 << 20)
+        users = [
+            SimpleNamespace(pid=7, usedGpuMemory=5),
+            SimpleNamespace(pid=8, usedGpuMemory=None),
+        ]
+        for name, answer in {
+            "Init": start,
+            "SystemGetDriverVersion": lambda: version,
+            "DeviceGetCount": lambda: len(capabilities),
+            "DeviceGetHandleByIndex": lambda index: index,
+            "DeviceGetCudaComputeCapability": capability,
+            "DeviceGetName": lambda _: "RTX 3060",
+            "DeviceGetMemoryInfo": lambda _: memory,
+            "DeviceGetComputeRunningProcesses": lambda _: users,
+        }.items():
+            monkeypatch.setattr(pynvml, f"nvml{name}", answer)
+
+    install(fault=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+    return install

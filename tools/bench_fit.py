@@ -29,10 +29,11 @@ from unittest import mock
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.errors import GraftError
 from gguf_graft.host import machine
+from gguf_graft.host.machine import MIB
 from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Hardware
 from gguf_graft.serving.client import Client
-from gguf_graft.serving.memory.buffers import MIB, Footprint, reported_buffers
+from gguf_graft.serving.memory.buffers import Footprint, reported_buffers
 from gguf_graft.serving.memory.fit import find_budget
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings

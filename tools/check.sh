@@ -20,6 +20,7 @@ if ! cmp -s pyproject.toml .venv/installed.toml; then
     # Only llama-cpp-python's Python half is wanted, since build-fork makes the library. That
     # half-made wheel must stay out of pip's cache, where other projects would find it.
     SKBUILD_WHEEL_CMAKE=false .venv/bin/python -m pip install --quiet --no-cache-dir -e ".[dev]"
+    pip install --no-deps lm-eval==0.4.13  # an oracle, of which three files are read
     cp pyproject.toml .venv/installed.toml
 fi
 

@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 
 from gguf_graft import assets
-from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.backends import nvcc
 from gguf_graft.engine.patches import apply_series, read_series
 from gguf_graft.engine.sources import fetch_source
 from gguf_graft.host import machine
@@ -47,9 +47,9 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=ROOT / "results" / "kernels.json")
     args = parser.parse_args()
 
-    architectures = cuda.parse_architectures(args.arch)
-    toolkit = cuda.choose_toolkit(cuda.find_toolkits(), architectures)
-    includes = re.findall(r"-I\S+", " ".join(cuda.cmake_flags(toolkit, architectures, SILENT)))
+    architectures = nvcc.parse_architectures(args.arch)
+    toolkit = nvcc.choose_toolkit(nvcc.find_toolkits(), architectures)
+    includes = re.findall(r"-I\S+", " ".join(nvcc.cmake_flags(toolkit, architectures, SILENT)))
     stock = fetch_source(args.source)
     fork = apply_series(stock, read_series(assets.PATCHES))
     folder = Path("ggml/src/ggml-cuda")

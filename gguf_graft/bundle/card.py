@@ -9,6 +9,8 @@ from huggingface_hub import ModelCardData
 
 from gguf_graft.bundle import validation as names
 from gguf_graft.bundle.validation import Platform, Validation
+from gguf_graft.engine.backends import backend_of
+from gguf_graft.engine.backends.cpu import Target
 from gguf_graft.results.markdown import code, escaped, link, number, table
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK
 from gguf_graft.storage.checksums import SUMS
@@ -77,12 +79,9 @@ def _running(platform: Platform) -> Iterator[str]:
         "`--host 0.0.0.0`."
     )
     processor = f"{platform.machine}{' with AVX2' * (platform.machine == 'x86_64')}"
-    card = "It runs on the CPU."
-    if platform.cuda_release:
-        card = (
-            f"It uses an NVIDIA card of architecture {', '.join(platform.cuda_architectures)}, "
-            f"through a driver for CUDA {platform.cuda_release} or newer."
-        )
+    flags, cards = tuple(platform.build.cmake_flags), tuple(platform.cuda_architectures)
+    target = Target(flags, cards, platform.cuda_release)
+    card = backend_of(target).requirement(target)
     yield (
         f"It needs Linux on {processor}, and glibc {platform.glibc} or newer. {card} "
         f"The server is llama.cpp; {link(names.SOURCE, names.SOURCE)} has its revision, flags and "

@@ -10,6 +10,7 @@ from gguf_graft.bundle import validation as names
 from gguf_graft.bundle.launcher import launcher
 from gguf_graft.bundle.trial import judge, try_bundle
 from gguf_graft.bundle.validation import Check, Platform
+from gguf_graft.engine.backends.cpu import CPU
 from gguf_graft.engine.builds import MANIFEST_VERSION, SERVER, Build
 from gguf_graft.engine.portable import Runtime
 from gguf_graft.errors import InputError
@@ -73,7 +74,7 @@ def add_server(
         made.cuda_architectures,
         runtime.driver,
     )
-    driver = " and the GPU driver" if made.cuda_release else ""
+    driver = " and the GPU driver" if made.backend is not CPU else ""
     detail = f"{names.PROGRAMS} lacks only the C library{driver}"
     return Contents(models, [Check("libraries", True, detail)], needs)
 
@@ -96,7 +97,7 @@ def add_trial(
     own = Build(assembly.folder / names.PROGRAMS / SERVER, runtime.manifest)
     subject = Subject.of(settings.with_ctx(report.context), own, observer, models=contents.models)
     subject = replace(subject, build=_record(runtime))
-    if runtime.manifest.cuda_release and not (subject.hardware and subject.hardware.devices):
+    if runtime.manifest.backend is not CPU and not (subject.hardware and subject.hardware.devices):
         checks.append(Check("serves on a GPU", None, "the trial ran on the CPU"))
     contents.checks += checks
     contents.findings += findings

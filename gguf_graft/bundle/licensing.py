@@ -3,13 +3,14 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 
 from gguf_graft import assets
 from gguf_graft.bundle.validation import LICENSES, PROGRAMS, SOURCE
+from gguf_graft.engine.backends import BACKENDS
 from gguf_graft.engine.portable import Runtime
 from gguf_graft.findings import Finding
-from gguf_graft.host.programs import capture
 
 _SYSTEM = Path("/usr/share")
 _GCC = re.compile(r"lib(stdc\+\+|gcc_s|gomp|atomic)\.so")
@@ -20,15 +21,6 @@ _GCC_TEXTS = (
 _GCC_TERMS = (
     "GCC's runtime, unchanged. GNU GPL 3 or later with the GCC Runtime Library Exception 3.1 "
     "(https://www.gnu.org/licenses/gcc-exception-3.1.html). Source: https://gcc.gnu.org"
-)
-_CUDA = re.compile(r"lib(cudart|cublas|cublasLt)\.so")
-_CUDA_TEXTS = (
-    *("EULA.txt", "LICENSE"),  # of a toolkit; the others are of wheels
-    *("nvidia_{}*.dist-info/**/License.txt", "dist-info/nvidia_{}*/**/License.txt"),
-)
-_CUDA_DEPTH = 4
-_CUDA_TERMS = (
-    "NVIDIA's, unchanged, under the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
 )
 _IN_SOURCE = ("LICENSE", "licenses/*", "vendor/**/LICENSE*")
 _IN_COMMENT = "ggml/src/ggml-cpu/llamafile/sgemm.cpp"
@@ -65,15 +57,12 @@ class Licensing:
         changes = f"the patches in {SOURCE}, and serve.sh" if runtime.series else "serve.sh"
         self._add(changes, "graft, Apache License 2.0", "graft", [assets.LICENSE, assets.NOTICE])
 
-        gcc, cuda = (list(filter(kind.match, runtime.borrowed)) for kind in (_GCC, _CUDA))
-        if gcc:
-            texts = [path for pattern in _GCC_TEXTS for path in sorted(_SYSTEM.glob(pattern))]
-            self._add(", ".join(gcc), _GCC_TERMS, "gcc", texts)
-        if cuda:
-            texts = [text for name in cuda for text in _cuda_text(runtime.files[name])]
-            self._add(", ".join(cuda), _CUDA_TERMS, "cuda", texts)
-        if others := [name for name in runtime.borrowed if name not in gcc + cuda]:
-            self._add(", ".join(others), "copied from the system that made the bundle", "", [])
+        groups: dict[tuple[str, str], dict[str, list[Path]]] = {}
+        for name in runtime.borrowed:
+            terms, folder, texts = _licence(runtime.files[name], name)
+            groups.setdefault((terms, folder), {})[name] = texts
+        for (terms, folder), group in groups.items():
+            self._add(", ".join(group), terms, folder, list(chain(*group.values())))
 
     def _add(
         self, what: str, terms: str, folder: str, texts: Sequence[Path], hint: str = ""
@@ -91,14 +80,11 @@ class Licensing:
             self.findings.append(Finding("warning", "no-licence", what, message))
 
 
-def _cuda_text(library: Path) -> list[Path]:
-    """The nearest licence above it, or else that of the Debian package which installed it."""
-    wheel = "cublas" if "cublas" in library.name else "cuda_runtime"
-    for folder in library.parents[:_CUDA_DEPTH]:
-        for pattern in _CUDA_TEXTS:
-            found = sorted(folder.glob(pattern.format(wheel)))
-            if own := [path for path in found if b"NVIDIA" in path.read_bytes()]:
-                return own[:1]
-    owned, owner = capture(["dpkg-query", "--search", library])
-    listing = capture(["dpkg-query", "--listfiles", owner.partition(": ")[0]])[1] if owned else ""
-    return [Path(line) for line in listing.splitlines() if line.endswith("/copyright")]
+def _licence(library: Path, name: str) -> tuple[str, str, list[Path]]:
+    """Its terms, the folder for their texts, and those."""
+    if _GCC.match(name):
+        return _GCC_TERMS, "gcc", [p for glob in _GCC_TEXTS for p in sorted(_SYSTEM.glob(glob))]
+    for backend in BACKENDS:
+        if found := backend.licence(library):
+            return found[0], backend.name, found[1]
+    return "copied from the system that made the bundle", "", []

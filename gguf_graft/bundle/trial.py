@@ -8,7 +8,7 @@ from gguf_graft.bundle.validation import LAUNCHER, Check
 from gguf_graft.errors import CheckFailed
 from gguf_graft.findings import REPORT_VERSION, Finding, raise_first
 from gguf_graft.host import cache
-from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.drafting import Drafts, continuation
 from gguf_graft.measure.prompts import PROBE_PROMPTS
 from gguf_graft.progress import Observer
 from gguf_graft.results.files import Figure
@@ -101,16 +101,5 @@ def _replies(folder: Path, context: int, drafting: str) -> list[Reply]:
 
 
 def _ask(client: Client, prompt: str) -> Reply:
-    chat = {"messages": [{"role": "user", "content": prompt}]}
-    request = {
-        "prompt": client.post("/apply-template", chat, "prompt")["prompt"],
-        "n_predict": _TOKENS,
-        "temperature": 0,
-        "ignore_eos": True,
-        "cache_prompt": False,
-        "return_tokens": True,
-    }
-    answer = client.post("/completion", request, "content", "tokens", "timings")
-    return Reply(
-        prompt, answer["content"], answer["tokens"], Drafts.from_timings(answer["timings"])
-    )
+    reply = continuation(client, client.render(prompt), _TOKENS, ignore_eos=True)
+    return Reply(prompt, reply.text, reply.tokens, reply.drafts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, NoReturn
 
@@ -19,6 +20,8 @@ from gguf_graft.cli.commands import (
     files,
     heads,
     measure,
+    quality,
+    recipes,
     release,
     serve,
     train,
@@ -32,6 +35,21 @@ EXIT_INTERRUPTED = 130
 EXIT_BROKEN_PIPE = 141
 
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
+_PANELS: dict[str, list[Any]] = {
+    "Graft a head": [heads.extract, heads.merge, heads.strip, train.train],
+    "Examine and change any GGUF": [
+        *(files.inspect, files.diff, files.edit, files.repack, convert.convert)
+    ],
+    "Build and serve": [
+        *(build.build_fork, serve.serve, serve.worker, demo.demo),
+        *(upkeep.fit, upkeep.tune, upkeep.doctor, upkeep.builds),
+    ],
+    "Measure": [measure.probe, measure.identity, measure.numerics, upkeep.check],
+    "Publish": [
+        *(release.audit, quality.fidelity, quality.evaluate, quality.rescore),
+        *(release.report, release.pack),
+    ],
+}
 
 
 def _print_version(wanted: bool) -> None:
@@ -63,17 +81,11 @@ def build_app() -> typer.Typer:
         context_settings=_CONTEXT,
     )
     app.callback(invoke_without_command=True)(_root)
-    # One `module.register(app)` for each command module, in the order of --help.
-    heads.register(app)
-    train.register(app)
-    files.register(app)
-    convert.register(app)
-    build.register(app)
-    serve.register(app)
-    demo.register(app)
-    measure.register(app)
-    upkeep.register(app)
-    release.register(app)
+    for panel, listed in _PANELS.items():
+        for command in listed:
+            name = "eval" if command is quality.evaluate else None
+            app.command(name, rich_help_panel=panel)(command)
+    app.add_typer(recipes.group(), name="recipe", rich_help_panel="Publish")
     return app
 
 
@@ -99,7 +111,9 @@ def run(argv: Sequence[str]) -> int:
         return code
 
     try:
-        code = dict(commands())["graft"](args, prog_name="graft", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: output.note(message)
+            code = dict(commands())["graft"](args, prog_name="graft", standalone_mode=False) or 0
     except GraftError as error:
         code = EXIT_CHECK_FAILED if isinstance(error, CheckFailed) else EXIT_BAD_INPUT
         return fail(code, error.kind, error.message, error.hint)

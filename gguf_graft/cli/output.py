@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import io
 import json
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import typer
 
-from gguf_graft.findings import Finding
-from gguf_graft.format.plain import jsonable, spelled
+from gguf_graft.findings import Finding, raise_first
+from gguf_graft.format.plain import UNPRINTABLE, jsonable, spelled
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
 INPUT_HELP = "A path, an hf:// address, a URL, or any one shard."
 
-# Control codes, line separators, bidirectional overrides, and the surrogates that stand for
-# bytes which are not UTF-8.
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _SEVERAL_LINES = ("BuildError", "CheckFailed", "ServerError")
 _LOG_INTERVAL = 10.0
+
+Report = TypeVar("Report")
 
 _json_printed = False
 _arguments: Sequence[str] | None = None
@@ -46,7 +44,7 @@ def command_line() -> list[str]:
 
 def safe(text: object) -> str:
     """`text` on one line, with everything that a terminal would act on spelled out."""
-    return _UNSAFE.sub(spelled, str(text))
+    return UNPRINTABLE.sub(spelled, str(text))
 
 
 def line(text: object = "") -> None:
@@ -100,6 +98,12 @@ def print_json(result: object) -> None:
     global _json_printed
     _json_printed = True
     print(json.dumps(jsonable(result), indent=2), flush=True)
+
+
+def finish(report: Report, show: Callable[[Report], None], as_json: bool) -> None:
+    """Print the whole report, and only then fail if it did."""
+    (print_json if as_json else show)(report)
+    raise_first(getattr(report, "failures", []))
 
 
 def print_error(kind: str, message: str, hint: str, as_json: bool) -> None:

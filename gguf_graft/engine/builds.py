@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from gguf_graft.engine.backends.cuda import supplied_libraries
+from gguf_graft.engine.backends import backend_of
+from gguf_graft.engine.backends.cpu import Backend, Target
 from gguf_graft.engine.sources import Source
 from gguf_graft.engine.trees import sync_tree
 from gguf_graft.errors import InputError
@@ -48,9 +49,16 @@ class Manifest:
         return "patched" if self.patches else "stock"
 
     @property
+    def target(self) -> Target:
+        return Target(tuple(self.flags), tuple(self.cuda_architectures), self.cuda_release)
+
+    @property
+    def backend(self) -> Backend:
+        return backend_of(self.target)
+
+    @property
     def label(self) -> str:
-        cards = ",".join(self.cuda_architectures)
-        return f"{self.kind} {self.source_key}, {f'CUDA {cards}' if cards else 'CPU'}"
+        return f"{self.kind} {self.source_key}, {self.backend.label(self.target)}"
 
 
 @dataclass(frozen=True)
@@ -93,6 +101,10 @@ class Build:
         return [Card(name, int(total) << 20, int(free) << 20) for name, total, free in found]
 
     @property
+    def is_fork(self) -> bool:
+        return self.manifest is not None and self.manifest.kind == "patched"
+
+    @property
     def identity(self) -> str:
         """Changes with the code and its flags, but not when the folder moves."""
         if made := self.manifest:
@@ -102,8 +114,7 @@ class Build:
 
     @property
     def supplied_libraries(self) -> list[Path]:
-        release = self.manifest and self.manifest.cuda_release
-        return supplied_libraries(release) if release else []
+        return self.manifest.backend.libraries(self.manifest.target) if self.manifest else []
 
     def environment(self, *, invariant: bool = True) -> dict[str, str]:
         """The environment for this build's programs, or for a Python that imports its bindings."""

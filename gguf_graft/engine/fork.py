@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from gguf_graft import assets
-from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.backends import BACKENDS, backend_of, best_backend, best_target
+from gguf_graft.engine.backends.cpu import CPU, Target
+from gguf_graft.engine.backends.cuda import CUDA
 from gguf_graft.engine.builds import (
     SERVER,
     Build,
@@ -47,16 +49,6 @@ _COMMON_FLAGS = (
 _COMPILER_VARIABLES = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "CUDAFLAGS", "LDFLAGS")
 
 
-@dataclass(frozen=True)
-class Backend:
-    """What to compile for, as cmake flags."""
-
-    flags: tuple[str, ...] = _COMMON_FLAGS
-    architectures: tuple[str, ...] = ()
-    cuda_release: str | None = None
-    portable: bool = False
-
-
 def build_fork(
     *,
     cuda_arch: str | None = None,
@@ -81,8 +73,8 @@ def build_fork(
         raise InputError(f"cannot build with {jobs} jobs", "Give --jobs 1 or more.")
     series = () if stock else read_series(patches or assets.PATCHES)
     try:
-        backend = Backend() if cpu else choose_backend(cuda_arch, observer)
-        return _build(source, series, backend, targets, jobs, observer)
+        target = Target() if cpu else choose_target(cuda_arch, observer)
+        return _build(source, series, target, targets, jobs, observer)
     except OSError as error:
         raise BuildError(
             f"cannot build in {cache.home()}: {error}",
@@ -90,52 +82,22 @@ def build_fork(
         ) from error
 
 
-def choose_backend(cuda_arch: str | None, observer: Observer = SILENT) -> Backend:
-    """A named architecture may be another machine's, so its CPU code is portable too."""
-    named = cuda_arch is not None and cuda_arch.lower() != "native"
-    architectures = (
-        cuda.parse_architectures(cuda_arch or "") if named else machine.card_architectures()
-    )
-    if not architectures:
-        if cuda_arch:
-            raise BuildError(
-                "nvidia-smi shows no card to build for",
-                "Name the architecture, as in --cuda-arch 86, or build with --cpu.",
-            )
-        observer.note("No NVIDIA card was found, so this build is for the CPU")
-        return Backend()
-    toolkits = cuda.find_toolkits()
-    if not toolkits and not cuda_arch:
-        observer.note(
-            "There is an NVIDIA card but no nvcc, so this build is for the CPU. "
-            "To use the card, install the CUDA toolkit and run `graft build-fork`."
-        )
-        return Backend()
-    toolkit = cuda.choose_toolkit(toolkits, architectures)
-    flags = [*_COMMON_FLAGS, *cuda.cmake_flags(toolkit, architectures, observer)]
-    if named:
-        flags.append(PORTABLE_FLAG)
-    return Backend(tuple(flags), architectures, toolkit.release, portable=named)
+def choose_target(cuda_arch: str | None, observer: Observer = SILENT) -> Target:
+    return best_target(observer) if cuda_arch is None else CUDA.target(cuda_arch, observer)
 
 
 def find_build(*, stock: bool = False) -> Build | None:
     """The cached build of today's pin and patches that suits this machine best."""
     wanted = patched_key(read_pin().key, () if stock else read_series(assets.PATCHES))
-    cards = machine.card_architectures()
-    on_card, on_cpu = [], []
-    for build in cached_builds():
-        made = build.manifest
-        if not made or made.source_key != wanted:
-            continue
-        if made.processor_key not in (None, cache.key(machine.processor())):
-            continue
-        if not made.cuda_architectures:
-            on_cpu.append(build)
-        elif cards and all(
-            any(cuda.runs_on(name, card) for name in made.cuda_architectures) for card in cards
-        ):
-            on_card.append(build)
-    return next(iter(on_card + on_cpu), None)
+    usable = [
+        (BACKENDS.index(made.backend), build)
+        for build in cached_builds()
+        if (made := build.manifest)
+        and made.source_key == wanted
+        and made.processor_key in (None, cache.key(machine.processor()))
+        and made.backend.runs_here(made.target)
+    ]
+    return min(usable, key=lambda pair: pair[0])[1] if usable else None
 
 
 def existing_build(server: str | Path | None = None, *, stock: bool = False) -> Build | None:
@@ -156,10 +118,10 @@ def choose_build(
     if build is None:
         observer.note("There is no build for this machine yet; making one, which takes a while")
         return build_fork(stock=stock, observer=observer)
-    if build.manifest and build.manifest.cuda_release:
+    if build.manifest and build.manifest.backend is not CPU:
         if not build.devices():
-            observer.note("Running on the CPU: this CUDA build finds no card that it can use")
-    elif build.manifest and machine.card_architectures():
+            observer.note("Running on the CPU: this build finds no card that it can use")
+    elif build.manifest and best_backend() is not CPU:
         observer.note("Running on the CPU: `graft build-fork` makes a build for your card")
     return build
 
@@ -171,33 +133,33 @@ def portable_cpu_libraries(series: Series, observer: Observer = SILENT) -> Path:
     """
     if tuned := [name for name in _COMPILER_VARIABLES if "=native" in os.environ.get(name, "")]:
         raise InputError(f"{tuned[0]} tunes all code to this processor", f"Unset {tuned[0]}.")
-    backend = Backend((*_COMMON_FLAGS, PORTABLE_FLAG), portable=True)
-    return _build(None, series, backend, ["ggml-cpu"], None, observer).bin_dir
+    return _build(None, series, Target(portable=True), ["ggml-cpu"], None, observer).bin_dir
 
 
 def _build(
     where: str | None,
     series: Series,
-    backend: Backend,
+    target: Target,
     targets: Sequence[str],
     jobs: int | None,
     observer: Observer,
 ) -> Build:
     source = apply_series(fetch_source(where, observer), series, observer)
+    flags = [*_COMMON_FLAGS, *target.flags, *[PORTABLE_FLAG] * target.portable]
     manifest = Manifest(
         source=source.label,
         source_key=source.key,
         patches=[patch.name for patch in series],
-        flags=list(backend.flags),
+        flags=flags,
         targets=sorted(set(targets)),
-        cuda_architectures=list(backend.architectures),
-        cuda_release=backend.cuda_release,
-        processor_key=None if backend.portable else cache.key(machine.processor()),
+        cuda_architectures=list(target.architectures),
+        cuda_release=target.release,
+        processor_key=None if target.portable else cache.key(machine.processor()),
         foreign_patches=series not in ((), read_series(assets.PATCHES)),
     )
     compilers = [os.environ.get(name, "") for name in _COMPILER_VARIABLES]
-    settings = [backend.flags, backend.cuda_release, manifest.processor_key, compilers]
-    kind = f"{'fork' if series else 'stock'}-{'cuda' if backend.cuda_release else 'cpu'}"
+    settings = [flags, target.release, manifest.processor_key, compilers]
+    kind = f"{'fork' if series else 'stock'}-{backend_of(target).name}"
     folder = cache.home() / "builds" / f"{kind}-{cache.key(source.key, settings)}"
     work = WorkTree(
         cache.home() / "work" / f"{kind}-{cache.key(source.origin, settings)}", observer
@@ -211,12 +173,12 @@ def _build(
         if earlier := read_manifest(folder):
             manifest = replace(manifest, targets=sorted({*earlier.targets, *targets}))
         sync_tree(source.tree, work.source)
-        work.configure(backend.flags)
+        work.configure(flags)
         if "llama-server" in targets and work.has_target(WORKER):
             manifest = replace(manifest, targets=sorted({*manifest.targets, WORKER}))
         outputs = work.outputs(manifest.targets)
         affordable = machine.compile_jobs(
-            machine.usable_cores(), machine.usable_memory(), cuda=bool(backend.cuda_release)
+            machine.usable_cores(), machine.usable_memory(), backend_of(target).compiler_memory
         )
         work.compile(manifest.targets, jobs or affordable)
         return publish(folder, outputs, source, manifest)

@@ -4,15 +4,18 @@ import math
 import os
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import psutil
+import pynvml
 
-from gguf_graft.host.programs import capture
+MIB, GIB = 1 << 20, 1 << 30
 
-GIB = 1 << 30
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -24,29 +27,45 @@ class Card:
     free: int
 
 
+def mib(size: int) -> str:
+    return f"{-(-size // MIB):,} MiB"
+
+
 def cards() -> list[Card]:
     """The NVIDIA cards, as their driver reports them."""
-    found = re.findall(r"(?m)^(.+), (\d+), (\d+)$", _ask_driver("name,memory.total,memory.free"))
-    return [Card(name, int(total) << 20, int(free) << 20) for name, total, free in found]
+
+    def card(handle: object) -> Card:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
+        return Card(pynvml.nvmlDeviceGetName(handle), memory.total, memory.free)
+
+    return _ask_cards(card)
 
 
 def driver_version() -> tuple[int, ...]:
-    """Empty without a driver that answers."""
-    found = re.match(r"\d+(\.\d+)+", _ask_driver("driver_version"))
-    return tuple(map(int, found[0].split("."))) if found else ()
+    """Empty without a driver that answers for a card."""
+    versions = _ask_cards(lambda _: pynvml.nvmlSystemGetDriverVersion())
+    return tuple(map(int, versions[0].split("."))) if versions else ()
+
+
+def driver_fault() -> str | None:
+    """Why a driver that is installed does not answer."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
+    return None
 
 
 def card_memory_of(pid: int) -> int | None:
     """The bytes that a process holds on NVIDIA cards, if the driver says."""
-    listing = _ask_driver("pid,used_memory", "compute-apps")
-    held = [int(size) << 20 for size in re.findall(rf"(?m)^{pid}, (\d+)$", listing)]
-    return sum(held) if held else None
+    lists = _ask_cards(pynvml.nvmlDeviceGetComputeRunningProcesses)
+    return sum(p.usedGpuMemory or 0 for found in lists for p in found if p.pid == pid) or None
 
 
 def card_architectures() -> tuple[str, ...]:
     """The compute capabilities of the NVIDIA cards, such as ("86",). Empty without a card."""
-    found = re.findall(r"^\s*(\d{1,2})\.(\d)\s*$", _ask_driver("compute_cap"), re.MULTILINE)
-    return tuple(sorted({major + minor for major, minor in found}, key=int))
+    found = set(_ask_cards(pynvml.nvmlDeviceGetCudaComputeCapability))
+    return tuple(f"{major}{minor}" for major, minor in sorted(found))
 
 
 def processor() -> str:
@@ -84,16 +103,20 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min([free, *(int(limit) for limit in limits if limit.isdigit())])
 
 
-def compile_jobs(cores: int, memory: int, *, cuda: bool) -> int:
-    """One job a core, as far as memory allows for the largest files."""
-    per_job = (2.5 if cuda else 1.5) * GIB
+def compile_jobs(cores: int, memory: int, per_job: float) -> int:
+    """One job a core, as far as memory allows."""
     return max(1, min(cores, int(memory / per_job)))
 
 
-def _ask_driver(fields: str, about: str = "gpu") -> str:
-    query = ["nvidia-smi", f"--query-{about}={fields}", "--format=csv,noheader,nounits"]
-    ok, output = capture(query, timeout=60)
-    return output.replace("\r", "") if ok else ""
+def _ask_cards(question: Callable[[object], T]) -> list[T]:
+    """The answer of each card that gives one."""
+    answers = []
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):
+                answers.append(question(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    return answers
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from gguf_graft.findings import Failure
+from gguf_graft.findings import Finding, failed
 from gguf_graft.serving.client import Client
 
 # A working head gets its first token right at half of the steps or more.
 _DEAD_BELOW = 0.1
+SLACK = 16  # the context that a draft needs beyond the reply
 
 
 @dataclass(frozen=True)
@@ -43,10 +44,10 @@ class Drafts:
         rounds = max(tokens - self.accepted, self.drafted / length)
         return tokens / rounds if rounds > 0 else 1.0
 
-    def failure(self) -> Failure | None:
+    def failure(self) -> Finding | None:
         """For a server that should be drafting."""
         if not self.drafted:
-            return Failure(
+            return failed(
                 "not-drafting",
                 "not drafting: the server reported no drafts",
                 "Serve a model with a head, on a build with MTP: `graft serve` does both.",
@@ -54,7 +55,7 @@ class Drafts:
         # Counted by step, because most of a long draft is rejected even from a good head.
         steps = min(self.drafted, max(1, self.generated - self.accepted))
         if self.accepted < _DEAD_BELOW * steps:
-            return Failure(
+            return failed(
                 "dead-head",
                 f"dead head: {self.accepted} of {self.drafted} drafts were accepted",
                 "The head is damaged or is another model's; `graft merge --replace` swaps it.",
@@ -62,13 +63,22 @@ class Drafts:
         return None
 
 
+@dataclass(frozen=True)
+class Reply:
+    tokens: list[int]
+    text: str
+    drafts: Drafts
+
+
+def continuation(client: Client, prompt: str | list[int], tokens: int, **how: object) -> Reply:
+    """Greedy unless `how` says otherwise, and cold: reuse would change the prompt's batches."""
+    request = {"prompt": prompt, "n_predict": tokens, "temperature": 0, **how}
+    request |= {"return_tokens": True, "cache_prompt": False}
+    answer = client.post("/completion", request, "tokens", "content", "timings")
+    return Reply(answer["tokens"], answer["content"], Drafts.from_timings(answer["timings"]))
+
+
 def sample_drafts(client: Client) -> Drafts:
     """Generate a few dozen tokens, to see whether drafting really runs."""
-    request = {
-        "prompt": 'def mean(values):\n    """Return the arithmetic mean of the values."""\n',
-        "n_predict": 48,
-        "temperature": 0,
-        "ignore_eos": True,
-        "cache_prompt": False,
-    }
-    return Drafts.from_timings(client.post("/completion", request, "timings")["timings"])
+    prompt = 'def mean(values):\n    """Return the arithmetic mean of the values."""\n'
+    return continuation(client, prompt, 48, ignore_eos=True).drafts

@@ -1,11 +1,10 @@
 """One timed reply, and the spread of several."""
 
 import statistics
-import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
 
+from gguf_graft.measure.completions import STREAMED, complete, user
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import NO_THINKING
 from gguf_graft.serving.client import Client
@@ -39,31 +38,12 @@ class Spread:
 
 def ask(client: Client, prompt: str, tokens: int, how: Mapping[str, object] = GREEDY) -> Sample:
     """One streamed reply. The server's timings count if it has any."""
-    request = {
-        "messages": [{"role": "user", "content": prompt}],
-        "max_tokens": tokens,
-        "cache_prompt": False,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **how,
-    }
-    text, reasoning, finish_reason, arrivals = "", "", None, []
-    timings: dict[str, Any] = {}
-    usage: dict[str, Any] = {}
-    start = time.perf_counter()
-    for event in client.stream("/v1/chat/completions", request):
-        timings, usage = event.get("timings") or timings, event.get("usage") or usage
-        for choice in event.get("choices") or []:
-            delta = choice.get("delta") or {}
-            if delta.get("content") or delta.get("reasoning_content"):
-                arrivals.append(time.perf_counter())
-            text += delta.get("content") or ""
-            reasoning += delta.get("reasoning_content") or ""
-            finish_reason = choice.get("finish_reason") or finish_reason
-    count = timings.get("predicted_n") or usage.get("completion_tokens") or len(arrivals)
-    rate = None
-    if len(arrivals) > 1:
-        rate = timings.get("predicted_per_second") or (count - 1) / (arrivals[-1] - arrivals[0])
-    first = (arrivals[0] - start) * 1000 if arrivals else None
-    drafts = Drafts.from_timings({**timings, "predicted_n": count})
-    return Sample(text, finish_reason, rate, first, drafts, reasoning)
+    request = {"messages": [user(prompt)], "max_tokens": tokens, "cache_prompt": False}
+    found = complete(client, {**request, **STREAMED, **how})
+    times, rate = found.arrivals, None
+    drafts = replace(found.drafts, generated=found.drafts.generated or len(times))
+    if len(times) > 1:
+        by_our_clock = (drafts.generated - 1) / (times[-1] - times[0])
+        rate = found.timings.get("predicted_per_second") or by_our_clock
+    first = times[0] * 1000 if times else None
+    return Sample(found.content, found.finish_reason, rate, first, drafts, found.reasoning)

@@ -16,9 +16,8 @@ from gguf_graft.format.plain import jsonable
 from gguf_graft.results.privacy import public_values, public_words, secrets_in
 from gguf_graft.results.subject import ModelFile, Subject
 from gguf_graft.storage.documents import encode_json, parse_json, read_document
-from gguf_graft.storage.plan import Plan
 from gguf_graft.storage.staging import check_target
-from gguf_graft.storage.writer import write
+from gguf_graft.storage.writer import write_bytes
 
 RESULT_VERSION = 1
 
@@ -163,7 +162,7 @@ def is_result(path: Path) -> bool:
 
 def save_result(result: Result, path: str | os.PathLike[str], *, force: bool = False) -> None:
     check_result_path(Path(path), force)
-    write({Path(path): Plan([encode_json(result)])}, inputs=[], force=force)
+    write_bytes(Path(path), encode_json(result), force=force)
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from gguf_graft.host import cache
+from gguf_graft.serving.arguments import SECRETS, option_name
 
 HIDDEN = "***"
 
-_SECRET_OPTIONS = ("--api-key", "--hf-token", "-hft")
-_SECRET_VARIABLES = ("LLAMA_API_KEY", "OPENAI_API_KEY", "HF_TOKEN")
+_SECRET_VARIABLES = (*SECRETS.values(), "OPENAI_API_KEY")
 _SHORTEST_SECRET = 6  # a shorter one would match ordinary text
 _LOGIN = re.compile(r"(?<=://)[^/@\s]+@")
 _FOLDERS = re.compile(r"(?:^|(?<=[=;, ])|(?<=-I))(?:~?/|[A-Za-z]:\\)[^;,=]*[/\\](?=[^/\\])")
@@ -23,9 +23,9 @@ def public_words(words: Sequence[str]) -> list[str]:
 
     def public(before: str, word: str) -> str:
         option = word.partition("=")[0]
-        if before in _SECRET_OPTIONS:
+        if option_name(before) in SECRETS:
             return HIDDEN
-        if option in _SECRET_OPTIONS and option != word:
+        if option_name(option) in SECRETS and option != word:
             return f"{option}={HIDDEN}"
         if "://" in word:
             return _LOGIN.sub("", word).partition("?")[0]
@@ -37,7 +37,7 @@ def public_words(words: Sequence[str]) -> list[str]:
 def secrets_in(words: Sequence[str]) -> set[str]:
     """The keys that a command line or the environment holds."""
     split = [part for word in words for part in word.split("=", 1)]
-    values = [value for option, value in pairwise(split) if option in _SECRET_OPTIONS]
+    values = [value for option, value in pairwise(split) if option_name(option) in SECRETS]
     values += [os.environ.get(name, "") for name in _SECRET_VARIABLES]
     return {key for value in values for key in value.split(",") if len(key) >= _SHORTEST_SECRET}
 

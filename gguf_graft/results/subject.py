@@ -118,7 +118,7 @@ class Subject:
         client = Client(url)
         name, build, flags = "unknown", None, []
         with suppress(GraftError, LookupError, TypeError):
-            name = model or str(client.get("/v1/models")["data"][0]["id"])
+            name = model or client.models()[0]
             client.naming(name)
         with suppress(GraftError, LookupError, TypeError):
             properties = client.get("/props")

@@ -40,7 +40,7 @@ _SPELLINGS = {
     "--ubatch-size": "-ub",
 }
 _NAMES = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
-_SECRETS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN"}
+SECRETS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN"}
 _STRETCHING = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--yarn-orig-ctx")
 _OPTION = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)  # a negative number is a value
 
@@ -79,7 +79,7 @@ class Arguments:
 
     def refuse_secrets(self) -> None:
         for typed in (each.words[0].partition("=")[0] for each in self.options):
-            if variable := _SECRETS.get(option_name(typed)):
+            if variable := SECRETS.get(option_name(typed)):
                 raise InputError(
                     f"{typed} would show the secret to everyone who can list processes",
                     f"Put it in the environment variable {variable}.",

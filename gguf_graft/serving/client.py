@@ -5,7 +5,7 @@ import json
 import os
 import re
 from collections.abc import Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -66,15 +66,37 @@ class Client:
 
     def naming(self, model: str | None = None) -> "Client":
         """From now on, name `model` in every request. A server that has only one says which."""
-        listing = self.get("/v1/models")
-        entries = (listing.get("data") if isinstance(listing, dict) else None) or []
-        names = [str(each["id"]) for each in entries if isinstance(each, dict) and "id" in each]
+        names = self.models()
         if model is None and len(names) > 1:
             hint = f"Give --model, as one of: {', '.join(names[:8])}."
             raise InputError(f"{self.url} serves {len(names)} models", hint)
         self.model = model or next(iter(names), "default")
         self._is_one_of_many = len(names) > 1
         return self
+
+    def models(self) -> list[str]:
+        listing = self.get("/v1/models")
+        entries = (listing.get("data") if isinstance(listing, dict) else None) or []
+        return [str(each["id"]) for each in entries if isinstance(each, dict) and "id" in each]
+
+    def properties(self) -> dict[str, Any]:
+        """Empty, except from llama-server."""
+        with suppress(ServerError):
+            if isinstance(found := self.get("/props"), dict):
+                return found
+        return {}
+
+    def context(self) -> int:
+        """The tokens that one request may hold, or 0 if the server does not say."""
+        return int(self.properties().get("default_generation_settings", {}).get("n_ctx", 0))
+
+    def tokenize(self, text: str, **how: bool) -> list[int]:
+        return list(self.post("/tokenize", {"content": text, **how}, "tokens")["tokens"])
+
+    def render(self, content: str, **more: object) -> str:
+        """The prompt that the chat template makes of a user's message."""
+        request = {"messages": [{"role": "user", "content": content}], **more}
+        return str(self.post("/apply-template", request, "prompt")["prompt"])
 
     def is_healthy(self) -> bool:
         try:

@@ -9,6 +9,7 @@ from typing import Literal
 
 from gguf_graft.engine.builds import Build, mode_variables
 from gguf_graft.errors import InputError
+from gguf_graft.format.plain import UNPRINTABLE
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import is_loopback, key_in_environment
 from gguf_graft.serving.server import address, local_url
@@ -17,7 +18,6 @@ from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 Manager = Literal["shell", "systemd", "llama-swap"]
 
 _SWAP_PORT = "${PORT}"
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def server_command(
@@ -62,7 +62,7 @@ def service_text(
         raise InputError("a service needs a port that stays the same", "Give --port 1 or more.")
     variables, command = server_command(settings, build, host, _SWAP_PORT if is_swapped else port)
     for word in (*command, *variables.values(), os.path.realpath(".")):
-        if _UNPRINTABLE.search(word):
+        if UNPRINTABLE.search(word):
             hint = "Rename the file, or pass the text in a file."
             raise InputError(f"{word!r} holds a character that cannot be written there", hint)
     name = settings.own.value("--alias") or settings.model.stem

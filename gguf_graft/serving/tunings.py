@@ -13,8 +13,7 @@ from gguf_graft.serving.drafters import Drafter
 from gguf_graft.serving.settings import ServeSettings
 from gguf_graft.storage import Location, open_model
 from gguf_graft.storage.documents import encode_json, parse_json, read_document
-from gguf_graft.storage.plan import Plan
-from gguf_graft.storage.writer import write
+from gguf_graft.storage.writer import write_bytes
 
 TUNING_VERSION = 1
 
@@ -76,7 +75,7 @@ def remember(settings: ServeSettings, build: Build, ranking: list[Drafting]) -> 
     path = tuning_path(settings, build)
     path.parent.mkdir(parents=True, exist_ok=True)
     tuning = Tuning(TUNING_VERSION, settings.model.name, ranking, drafters)
-    write({path: Plan([encode_json(tuning)])}, inputs=[], force=True)
+    write_bytes(path, encode_json(tuning), force=True)
     return path
 
 

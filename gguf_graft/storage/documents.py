@@ -3,10 +3,13 @@
 import json
 import re
 import sys
+import warnings
 from collections.abc import Callable
+from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
+from charset_normalizer import from_bytes
 from pydantic import TypeAdapter, ValidationError
 
 from gguf_graft.errors import InputError
@@ -23,22 +26,31 @@ parse_toml: Callable[[str], Any] = tomllib.loads
 parse_json: Callable[[str], Any] = json.loads
 
 _LARGEST = 1 << 30
+# Bytes that decode at rank 0 are certain. At the others they must also look like text.
+_RANKS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
+_MOST_CHAOS = 0.2
 
 
 def read_text(path: Path, hint: str) -> str:
-    """UTF-8, 16 or 32, with or without a byte-order mark. Every line ends in a line feed."""
+    """Unicode in any of its encodings, or Windows-1252. Every line ends in a line feed."""
     try:
         if path.stat().st_size > _LARGEST:
             raise InputError(f"{path} is too large to be a text file", hint)
         data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}", hint) from error
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        message = f"{path}, line {line}: byte 0x{error.object[error.start]:02x} is not UTF-8"
-        raise InputError(message, f"Save it as UTF-8 text. {hint}") from None
-    return re.sub(r"\r\n?", "\n", text)
+    return decode_text(data, path, hint)
+
+
+def decode_text(data: bytes, name: object, hint: str) -> str:
+    readings = from_bytes(data, cp_isolation=[*_RANKS], threshold=inf, preemptive_behaviour=False)
+    # The library's own first choice garbles about one UTF-8 file in sixty.
+    best = min(readings, key=lambda r: ("\0" in str(r), _RANKS[r.encoding]), default=None)
+    if best is None or (_RANKS[best.encoding] and best.chaos > _MOST_CHAOS):
+        raise InputError(f"{name} is neither Unicode nor Windows-1252", f"Save it as UTF-8. {hint}")
+    if best.encoding == "cp1252":
+        warnings.warn(f"{name} is not Unicode, so it is read as Windows-1252", UnicodeWarning, 1)
+    return re.sub(r"\r\n?", "\n", str(best))
 
 
 def read_document(

@@ -13,11 +13,6 @@ from gguf_graft.storage.locations import open_source as open_file
 from gguf_graft.storage.source import LocalSource, Location, NotFound, Source, is_address
 
 _LARGEST_DOCUMENT = 256 << 20
-_HUB_PAGE = re.compile(
-    r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)"
-    r"(?:/(?:tree|blob|resolve)/([^/]+)(/.*)?)?",
-    re.IGNORECASE,
-)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".json")
 
 
@@ -33,13 +28,9 @@ class Folder:
         if not is_address(location):
             path = Path(location)
             return (cls(path), None) if path.is_dir() else (cls(path.parent), path.name)
-        if "show_file_info=" in str(location):
-            from gguf_graft.storage.hub import parse_address  # huggingface_hub is slow to import
+        from gguf_graft.storage.hub import parse_place  # huggingface_hub is slow to import
 
-            location = str(parse_address(str(location)) or location)
-        address = str(location).partition("?")[0].rstrip("/")
-        if page := _HUB_PAGE.fullmatch(address):
-            address = f"hf://{page[1]}@{page[2] or 'main'}{page[3] or ''}"
+        address = str(parse_place(str(location)) or location).partition("?")[0].rstrip("/")
         if address.lower().endswith(_FILE_SUFFIXES) and address.count("/") > 2 + (
             address.startswith("hf://")
         ):

@@ -6,23 +6,16 @@ import posixpath
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, quote, urlsplit
 
-from huggingface_hub import constants, get_token, hf_hub_url, try_to_load_from_cache
+from huggingface_hub import constants, get_token, hf_hub_url, parse_hf_uri, try_to_load_from_cache
+from huggingface_hub.errors import HfUriError
 
 from gguf_graft.errors import InputError
 from gguf_graft.storage.http import HttpSource, display
 from gguf_graft.storage.source import LocalSource, NotFound, Source, TransferError
 
-_HUB_LINK = r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co"
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_REPO = r"(?:models/)?(?:(?P<kind>dataset|space)s/)?(?P<repo>[\w.-]+/[\w.-]+)"
-_REVISION = r"(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+)"
-_URI = re.compile(rf"hf://{_REPO}(?:@{_REVISION})?/(?P<file>.*[^/])")
-_PAGE = re.compile(rf"/{_REPO}/(?:blob|resolve|raw)/{_REVISION}/(?P<file>.*[^/])")
-_INFO_PAGE = re.compile(
-    rf"/{_REPO}(?:/tree/{_REVISION}[^?]*)?/?\?(?:.*&)?show_file_info=(?P<file>[^&]+).*"
-)
 _FORMS = "Name a file: hf://OWNER/REPO[@REVISION]/FILE.gguf, or the link to its page."
 
 
@@ -35,7 +28,7 @@ class HubFile:
 
     def __str__(self) -> str:
         kind = "" if self.kind == "model" else f"{self.kind}s/"
-        revision = "" if self.revision == "main" else f"@{self.revision}"
+        revision = "" if self.revision == "main" else f"@{quote(self.revision, safe='')}"
         return f"hf://{kind}{self.repo}{revision}/{self.file}"
 
     def beside(self, name: str) -> HubFile:
@@ -44,27 +37,41 @@ class HubFile:
     def url(self) -> str:
         return hf_hub_url(self.repo, self.file, repo_type=self.kind, revision=self.revision)
 
-    def cached(self) -> Source | None:
+    def in_cache(self) -> Path | None:
         path = try_to_load_from_cache(self.repo, self.file, None, self.revision, self.kind)
-        return _CachedFile(Path(path), self) if isinstance(path, str) else None
+        return Path(path) if isinstance(path, str) else None
+
+    def cached(self) -> Source | None:
+        return _CachedFile(path, self) if (path := self.in_cache()) else None
+
+
+def parse_place(address: str) -> HubFile | None:
+    """The Hub's file, folder or repository that `address` names. None for any other server."""
+    sites = rf"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co|{re.escape(constants.ENDPOINT)}"
+    site = re.match(rf"(?:{sites})(?=/|$)", address, re.I)
+    if not (site or address.startswith("hf://")):
+        return None
+    link = f"https://hf.co{address[site.end() :]}" if site else ""
+    refusal = InputError(f"{display(address)} does not name a file on the Hub", _FORMS)
+    try:
+        uri = parse_hf_uri(link or address)
+    except HfUriError:
+        raise refusal from None
+    [file, *_] = parse_qs(urlsplit(link).query).get("show_file_info", [uri.path_in_repo])
+    if uri.type == "bucket" or ".." in file.split("/"):
+        raise refusal
+    return HubFile(uri.id, file, uri.revision or "main", uri.type)
 
 
 def parse_address(address: str) -> HubFile | None:
-    """The Hub file that `address` names, or None if it points at some other server."""
-    site = re.match(rf"(?:{_HUB_LINK}|{re.escape(constants.ENDPOINT)})(?=/|$)", address, re.I)
-    if site:
-        rest = address[site.end() :].partition("#")[0]
-        match = _PAGE.fullmatch(rest.partition("?")[0]) or _INFO_PAGE.fullmatch(rest)
-    elif address.startswith("hf://"):
-        match = _URI.fullmatch(address)
-    else:
-        return None
-    file = match and (unquote(match["file"]) if site else match["file"])
-    if not match or not file or ".." in file.split("/"):
-        raise InputError(f"{display(address)} does not name a file on the Hub", _FORMS)
-    return HubFile(
-        match["repo"], file, unquote(match["revision"] or "main"), match["kind"] or "model"
+    """The same, where it must be a file."""
+    found = parse_place(address)
+    is_folder = address.endswith("/") or re.match(
+        r"(?!hf:)(?!.*/(blob|resolve|raw)/)[^?]*$", address
     )
+    if found and (is_folder or not found.file):
+        raise InputError(f"{display(address)} does not name a file on the Hub", _FORMS)
+    return found
 
 
 class _CachedFile(LocalSource):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -44,7 +44,7 @@ def list_beside(file: HubFile) -> tuple[HubFile, dict[str, int]]:
             # Asked for by a branch's name, the cache learns its commit, for a run offline.
             download({file: 0}, lambda done, total: None)
     except TransferError:
-        if not (held := in_cache(file)):
+        if not (held := file.in_cache()):
             raise
         commit = held.parents[file.file.count("/")].name
         paths = filter(Path.is_file, held.parent.rglob("*"))
@@ -52,18 +52,13 @@ def list_beside(file: HubFile) -> tuple[HubFile, dict[str, int]]:
     return replace(file, revision=commit or file.revision), sizes
 
 
-def in_cache(file: HubFile) -> Path | None:
-    path = try_to_load_from_cache(file.repo, file.file, None, file.revision, file.kind)
-    return Path(path) if isinstance(path, str) else None
-
-
 def download(sizes: dict[HubFile, int], progress: Progress) -> list[Path]:
     """Each file's place in the cache. Only what is not there yet takes space and time."""
-    needed = {file: size for file, size in sizes.items() if not in_cache(file)}
+    needed = {file: size for file, size in sizes.items() if not file.in_cache()}
     total, done = sum(needed.values()), 0
     cache = Path(constants.HF_HUB_CACHE).absolute()
     try:
-        check_space(next(folder for folder in (cache, *cache.parents) if folder.exists()), total)
+        check_space(cache, total)
     except OutputError:
         message = f"the Hub's cache, {cache}, has no room for {total:,} more bytes"
         raise OutputError(message, "Free some space there, or set HF_HUB_CACHE.") from None

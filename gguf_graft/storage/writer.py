@@ -120,7 +120,9 @@ def _fill(file: StagedFile, plan: Plan, kept: int, hash_output: bool, work: _Wor
 
 
 def check_space(folder: Path, size: int) -> None:
-    free = shutil.disk_usage(folder).free
+    """`folder` need not exist yet."""
+    place = folder.absolute()
+    free = shutil.disk_usage(next(filter(Path.exists, (place, *place.parents)))).free
     if size > free:
         raise OutputError(
             f"{folder} has {free:,} bytes free, and the output needs {size:,}",
@@ -191,6 +193,10 @@ def write(
             for file, _, _ in jobs:
                 file.publish()
         return results
+
+
+def write_bytes(path: Path, content: bytes, *, force: bool = False) -> None:
+    write({path: Plan([content])}, inputs=[], force=force)
 
 
 def sha256_of(plans: Sequence[Plan], progress: Progress | None = None) -> list[str]:

@@ -55,7 +55,7 @@ def read_prompting(
     settings = serve_settings(model, ctx=_REPLY_ROOM, draft=0, cache_type="f16", server_args=idle)
     with start_server(settings, build) as server:
         first, second = (_frame(server.client, model, thinking) for thinking in (False, True))
-        questions = [_tokens(server.client, prompt, parse_special=False) for prompt in prompts]
+        questions = [server.client.tokenize(prompt, parse_special=False) for prompt in prompts]
     frames = [first] if first == second else [first, second]
     around = max(len(frame.before) + len(frame.after) for frame in frames)
     needed = around + max(map(len, questions), default=0) + _REPLY_ROOM
@@ -72,21 +72,14 @@ def read_prompting(
 
 
 def _frame(client: Client, model: Path, thinking: bool) -> Frame:
-    request = {
-        "messages": [{"role": "user", "content": _MARK}],
-        "chat_template_kwargs": {"enable_thinking": thinking},
-    }
     try:
-        before, mark, after = client.post("/apply-template", request)["prompt"].partition(_MARK)
+        prompt = client.render(_MARK, chat_template_kwargs={"enable_thinking": thinking})
     except ServerRefusal as error:
         message = f"the chat template of {model} fails on one message: {error.message}"
         raise InputError(message, _ADD_TEMPLATE) from error
-    frame = Frame(_tokens(client, before, add_special=True), _tokens(client, after))
+    before, mark, after = prompt.partition(_MARK)
+    frame = Frame(client.tokenize(before, add_special=True), client.tokenize(after))
     if not (mark and frame.before and frame.after):
         message = f"the chat template of {model} does not mark where a user's message lies"
         raise InputError(message, _ADD_TEMPLATE)
     return frame
-
-
-def _tokens(client: Client, text: str, **how: bool) -> list[int]:
-    return list(client.post("/tokenize", {"content": text, **how}, "tokens")["tokens"])

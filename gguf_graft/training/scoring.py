@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gguf_graft.engine.builds import Build
-from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.drafting import Drafts, continuation
 from gguf_graft.progress import Observer
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import serve_settings
@@ -53,11 +53,7 @@ class Scorer:
             with start_server(settings, self.build) as server:
                 began = time.time()
                 for prompt in prompts:
-                    request = {"prompt": prompt, "n_predict": _REPLY, "temperature": 0}
-                    answer = server.client.post(
-                        "/completion", request | {"cache_prompt": False}, "timings"
-                    )
-                    replies.append(Drafts.from_timings(answer["timings"]))
+                    replies.append(continuation(server.client, prompt, _REPLY).drafts)
                     self.observer.progress(label, len(replies), len(prompts))
                     if time.time() + (time.time() - began) / len(replies) > deadline:
                         break

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gguf_graft.engine.builds import Build
-from gguf_graft.findings import Failure
+from gguf_graft.findings import failed
 from gguf_graft.measure.checks.suite import Checklist, CheckReport, check_url
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.subject import Setup
@@ -21,6 +21,6 @@ def check_model(
         report = check_url(server.client, checklist or Checklist(), observer)
         failures = report.failures
         if not server.client.is_healthy() and (death := server.death()):
-            failures = [Failure("died", death.message, death.hint), *failures]
+            failures = [failed("died", death.message, death.hint), *failures]
     setup = Setup.of(settings, build)
     return replace(report, passed=not failures, failures=failures, setup=setup)

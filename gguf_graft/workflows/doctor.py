@@ -5,21 +5,20 @@ import platform
 import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
 
-from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.backends import BACKENDS, best_backend
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.engine.cached import list_builds
 from gguf_graft.engine.fork import find_build
 from gguf_graft.errors import BuildError, GraftError, ServerError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding, Health, Item, failed
 from gguf_graft.host import cache, machine
+from gguf_graft.host.machine import mib
 from gguf_graft.host.programs import capture, find_program, telling_line
 from gguf_graft.progress import SILENT, Observer
-from gguf_graft.serving.memory.fit import mib
 from gguf_graft.serving.needs import needs_of
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
@@ -27,21 +26,10 @@ from gguf_graft.storage import Location
 from gguf_graft.surgery.stock import describe, ways_out
 from gguf_graft.workflows.launch import fit
 
-Health = Literal["ok", "warning", "error"]
-
 _BUILD_SPACE = 3 * machine.GIB
-_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 _PROGRAM = "#include <filesystem>\nint main() { return std::filesystem::path().empty() ? 0 : 1; }\n"
 # Loading maps the file and builds its graphs, which is where an unsuitable build stops.
 _LOAD_ONLY = ("--device", "none", "--no-warmup", "--no-repack")
-
-
-@dataclass(frozen=True)
-class Item:
-    subject: str
-    health: Health
-    found: str
-    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -49,7 +37,7 @@ class DoctorReport:
     """It passes if this machine has a build or can make one, and can run the model if given."""
 
     passed: bool
-    failures: list[Failure]
+    failures: list[Finding]
     items: list[Item]
     format_version: int = REPORT_VERSION
 
@@ -60,7 +48,7 @@ def doctor(
     """`server` is a build from outside the cache, to be tried first."""
     settings = serve_settings(model, observer=observer) if model else None
     chosen = open_build(server) if server else find_build()
-    cards = machine.cards()
+    best = best_backend()
     for_building = [*_tools(), _compiler(), _disk()]
     if chosen:  # they matter again only for the next build
         for_building = [
@@ -70,14 +58,14 @@ def doctor(
     items = [
         Item("system", "ok", f"{platform.system()} {platform.machine()}"),
         *for_building,
-        _memory(bool(cards)),
-        *_cuda(cards),
-        _builds(chosen, bool(cards)),
+        _memory(best.compiler_memory),
+        *(item for backend in BACKENDS for item in backend.examine()),
+        _builds(chosen, bool(best.cards())),
     ]
     if settings:
         items += _model(settings, chosen, observer)
     failures = [
-        Failure(item.subject, f"{item.subject}: {item.found}", item.advice)
+        failed(item.subject, f"{item.subject}: {item.found}", item.advice)
         for item in items
         if item.health == "error"
     ]
@@ -123,46 +111,13 @@ def _disk() -> Item:
     return Item("disk", "ok", found)
 
 
-def _memory(has_card: bool) -> Item:
+def _memory(per_job: float) -> Item:
     free, cores = machine.usable_memory(), machine.usable_cores()
-    jobs = machine.compile_jobs(cores, free, cuda=has_card)
+    jobs = machine.compile_jobs(cores, free, per_job)
     found = f"{_gib(free)} free and {cores} cores: a build runs {jobs} compilers at once"
-    if machine.compile_jobs(2, 2 * free, cuda=has_card) < 2:
+    if free < per_job:
         return Item("memory", "warning", found, "Even one may be killed: free some, or add swap.")
     return Item("memory", "ok", found)
-
-
-def _cuda(cards: Sequence[machine.Card]) -> Iterator[Item]:
-    driver, architectures = machine.driver_version(), machine.card_architectures()
-    if driver:
-        yield Item("driver", "ok", ".".join(map(str, driver)))
-    elif shutil.which("nvidia-smi"):
-        cause = telling_line(capture(["nvidia-smi"], timeout=60)[1], "Failed", "failed")
-        yield Item("driver", "warning", cause, "Reboot after a driver update, or reinstall it.")
-    else:
-        yield Item("driver", "warning", "none", "For an NVIDIA card, install its driver.")
-    for card in cards:
-        yield Item("card", "ok", f"{card.name}, {mib(card.free)} of {mib(card.total)} free")
-    if not cards:
-        yield Item("card", "warning", "no NVIDIA card, so models run on the CPU")
-
-    toolkits = cuda.find_toolkits()
-    if not (toolkits or architectures):
-        yield Item("CUDA toolkit", "ok", "none, and none is needed")
-        return
-    try:
-        toolkit = cuda.choose_toolkit(toolkits, architectures)
-        host = cuda.host_compiler(toolkit)
-    except BuildError as error:
-        yield Item("CUDA toolkit", "error" if cards else "warning", error.message, error.hint)
-        return
-    found = f"{toolkit.release} at {toolkit.nvcc}" + (f", with {host}" if host else "")
-    needed = _FIRST_DRIVER.get(toolkit.version[0], 0)
-    if driver and driver[0] < needed:
-        advice = f"Install driver {needed} or newer, or an older toolkit."
-        yield Item("CUDA toolkit", "error", f"{found} is too new for driver {driver[0]}", advice)
-    else:
-        yield Item("CUDA toolkit", "ok", found)
 
 
 def _builds(chosen: Build | None, has_card: bool) -> Item:

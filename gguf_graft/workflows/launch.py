@@ -8,10 +8,11 @@ from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
 from gguf_graft.findings import raise_first
 from gguf_graft.host import machine
+from gguf_graft.host.machine import MIB
 from gguf_graft.measure.drafting import Drafts, sample_drafts
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import is_loopback
-from gguf_graft.serving.memory.buffers import MIB, Footprint
+from gguf_graft.serving.memory.buffers import Footprint
 from gguf_graft.serving.memory.fit import FitReport, find_budget, fit_request, unmodelled
 from gguf_graft.serving.needs import check_build
 from gguf_graft.serving.server import Server, address, api_key, start_server

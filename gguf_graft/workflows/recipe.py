@@ -256,8 +256,7 @@ class RecipeRun:
                 if os.path.lexists(path) and not force:
                     message = f"{path} already exists, and is not what the recipe makes"
                     raise OutputError(message, "Add --force to replace it, or use another folder.")
-        place = self.folder.absolute()
-        check_space(next(folder for folder in (place, *place.parents) if folder.exists()), space)
+        check_space(self.folder, space)
         return space
 
     def _check_input(self, name: str) -> None:

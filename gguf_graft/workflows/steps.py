@@ -16,7 +16,7 @@ from gguf_graft.storage.documents import encode_json, parse_json, read_document
 from gguf_graft.storage.locations import open_source
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import Location
-from gguf_graft.storage.writer import Target, write
+from gguf_graft.storage.writer import Target, write_bytes
 from gguf_graft.surgery.edit import edit
 from gguf_graft.surgery.extract import extract
 from gguf_graft.surgery.merge import merge
@@ -113,4 +113,4 @@ class Journal:
 
     def record(self, folder: Path, key: str, found: Fingerprint) -> None:
         self.done[key] = found
-        write({folder / JOURNAL: Plan([encode_json(self)])}, inputs=[], force=True)
+        write_bytes(folder / JOURNAL, encode_json(self), force=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError, ServerError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import EDIT_PROMPT, PROBE_PROMPTS
 from gguf_graft.measure.samples import Sample, Spread, ask
@@ -44,7 +44,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class TuneReport:
-    failures: list[Failure]
+    failures: list[Finding]
     setup: Setup
     sampling: dict[str, float]
     """As the server reports it."""
@@ -111,7 +111,7 @@ def tune(
         rows: list[list[Sample]] = [[] for _ in range(runs)]
         observer.progress(f"Tuning, {name}", 0, total)
         with start_server(chosen, build) as server:
-            defaults = server.client.get("/props")["default_generation_settings"]["params"]
+            defaults = server.client.properties()["default_generation_settings"]["params"]
             sampling.update({key: round(defaults[key], 4) for key in _SAMPLING})
             ask(server.client, PROMPTS[0], min(tokens, 32), {})  # the warm-up
             for done in range(total):
@@ -137,20 +137,19 @@ def tune(
         trials += [attempt(replace(leader, lookup=length)) for length in lookups]
     last = measure(Drafting(), "plain again")
 
-    is_patched = build.manifest is not None and build.manifest.kind == "patched"
-    exact = is_patched and settings.invariant and not settings.simulated
+    exact = build.is_fork and settings.invariant and not settings.simulated
     trials, noise, winners = judge(first, trials, last, exact=exact)
     failures = []
     if not first.tokens_per_second:
         hint = "Give prompts that the model answers."
-        failures.append(Failure("empty-output", "empty output: no reply could be timed", hint))
+        failures.append(failed("empty-output", "empty output: no reply could be timed", hint))
     if (broken := [trial for trial in trials if trial.drafting.draft]) and not drafted:
         message = f"no drafter could be timed: {broken[0].error or 'its replies were empty'}"
-        failures.append(Failure("not-drafting", message, "`graft probe` shows more."))
+        failures.append(failed("not-drafting", message, "`graft probe` shows more."))
     if noise > _MOST_NOISE:
         message = f"cannot tell which is fastest: the two plain runs differ by {noise:.0%}"
         hint = "Stop whatever else is using the machine, or give more --runs."
-        failures.append(Failure("too-noisy", message, hint))
+        failures.append(failed("too-noisy", message, hint))
     ranking = [trial.drafting for trial in winners]
     keeps = keep and not settings.simulated and not failures
     return TuneReport(

@@ -44,7 +44,7 @@ def test_a_broken_section_costs_neither_the_others_nor_its_old_result(lab, tmp_p
 
 
 def test_a_missing_sanitizer_is_named(lab, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(operations.cuda, "find_toolkits", list)
+    monkeypatch.setattr(operations.nvcc, "find_toolkits", list)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert bench_engine.run(lab, {"sanitizer": operations.sanitize}, tmp_path, "") == 2
     assert "compute-sanitizer was not found\nhint: Install" in capsys.readouterr().err

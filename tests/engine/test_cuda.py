@@ -2,17 +2,19 @@
 
 import zipfile
 
+import pynvml
 import pytest
 
 from gguf_graft.engine import fork
-from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.backends import nvcc as toolkits
+from gguf_graft.engine.backends.cpu import Target
 from gguf_graft.errors import BuildError, InputError
 from gguf_graft.host import machine
 
 
 @pytest.fixture
 def nvcc(programs, home, monkeypatch):
-    monkeypatch.setattr(cuda, "INSTALL_ROOTS", ())
+    monkeypatch.setattr(toolkits, "INSTALL_ROOTS", ())
     for name in ("CUDACXX", "CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH", "CUDAHOSTCXX"):
         monkeypatch.delenv(name, raising=False)
 
@@ -29,68 +31,63 @@ def nvcc(programs, home, monkeypatch):
     return make
 
 
-def test_a_newer_nvcc_later_on_the_path_is_used_for_a_newer_card(nvcc, programs):
-    programs("driver/nvidia-smi", "echo 12.0")
+def test_a_newer_nvcc_later_on_the_path_is_used_for_a_newer_card(nvcc, driver):
+    driver((12, 0))
     old = nvcc("11.5", "75 86")
     with pytest.raises(BuildError, match=r"11\.5.*architecture 120") as caught:
-        fork.choose_backend(None)
+        fork.choose_target(None)
     assert "CUDA 12.8 or newer" in caught.value.hint
 
     new = nvcc("12.8", "75 86 120")
-    assert f"-DCMAKE_CUDA_COMPILER={new}" in fork.choose_backend(None).flags
-    assert f"-DCMAKE_CUDA_COMPILER={old}" in fork.choose_backend("86").flags
+    assert f"-DCMAKE_CUDA_COMPILER={new}" in fork.choose_target(None).flags
+    assert f"-DCMAKE_CUDA_COMPILER={old}" in fork.choose_target("86").flags
 
 
 def test_a_card_that_the_toolkit_has_dropped(nvcc):
     nvcc("13.0", "75 86")
     with pytest.raises(BuildError) as caught:
-        fork.choose_backend("61")
+        fork.choose_target("61")
     assert "CUDA 12" in caught.value.hint
 
 
-@pytest.mark.parametrize(
-    ("script", "expected"),
-    [
-        ("echo 8.6; echo 12.0; echo 8.6", ("86", "120")),
-        ("echo 'Failed to initialize NVML: version mismatch'; echo 'NVML version: 57.1'", ()),
-        ("echo 'NVIDIA-SMI has failed'; exit 9", ()),
-        ("echo '[N/A]'", ()),
-    ],
-)
-def test_only_compute_capabilities_are_taken_from_nvidia_smi(programs, script, expected):
-    programs("driver/nvidia-smi", script)
-    assert machine.card_architectures() == expected
+def test_each_card_that_answers_is_counted(driver):
+    assert (machine.cards(), machine.driver_version(), machine.driver_fault()) == ([], (), None)
+    driver((8, 6), (12, 0), None, (8, 6))
+    assert machine.card_architectures() == ("86", "120")
+    assert [machine.card_memory_of(pid) for pid in (7, 8, 9)] == [20, None, None]
+    driver((8, 6), fault=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+    assert machine.card_architectures() == ()
 
 
-def test_a_card_without_a_toolkit(nvcc, programs):
-    programs("driver/nvidia-smi", "echo 8.6")
-    assert fork.choose_backend(None) == fork.Backend()
+def test_a_card_without_a_toolkit(nvcc, driver):
+    driver((8, 6))
+    assert fork.choose_target(None) == Target()
     with pytest.raises(BuildError, match="nvcc was not found"):
-        fork.choose_backend("native")
+        fork.choose_target("native")
 
 
 def test_an_older_compiler_becomes_the_host_when_the_default_is_too_new(nvcc, programs):
     nvcc("12.0", "86", "*g++-9*|*g++-12*) ;; *) echo '#error unsupported GNU version'; exit 1;;")
     programs("bin/g++-14", "")
     with pytest.raises(BuildError, match="unsupported GNU version"):
-        fork.choose_backend("86")
+        fork.choose_target("86")
     programs("bin/g++-9", "")
     newest_accepted = programs("bin/g++-12", "")
-    assert f"-DCMAKE_CUDA_HOST_COMPILER={newest_accepted}" in fork.choose_backend("86").flags
+    assert f"-DCMAKE_CUDA_HOST_COMPILER={newest_accepted}" in fork.choose_target("86").flags
 
 
-def test_flags_follow_the_toolkit_and_how_the_card_was_named(nvcc, programs):
-    programs("driver/nvidia-smi", "echo 8.6")
+def test_flags_follow_the_toolkit_and_how_the_card_was_named(nvcc, driver):
+    driver((8, 6))
     root = nvcc("13.0", "86 89").parent.parent
-    named = set(fork.choose_backend("8.9, 86-virtual").flags)
-    assert {"-DCMAKE_CUDA_ARCHITECTURES=86-virtual;89", "-DGGML_NATIVE=OFF"} < named
-    assert "-DGGML_CUDA_NO_VMM=ON" in named
+    named = fork.choose_target("8.9, 86-virtual")
+    assert "-DCMAKE_CUDA_ARCHITECTURES=86-virtual;89" in named.flags and named.portable
+    assert "-DGGML_CUDA_NO_VMM=ON" in named.flags
 
     (root / "lib64/stubs").mkdir(parents=True)
     (root / "lib64/stubs/libcuda.so").touch()
-    detected = set(fork.choose_backend(None).flags)
-    assert "-DCMAKE_CUDA_ARCHITECTURES=86" in detected
-    assert not {"-DGGML_NATIVE=OFF", "-DGGML_CUDA_NO_VMM=ON"} & detected
+    detected = fork.choose_target(None)
+    assert "-DCMAKE_CUDA_ARCHITECTURES=86" in detected.flags and not detected.portable
+    assert "-DGGML_CUDA_NO_VMM=ON" not in detected.flags
 
 
 def test_cublas_and_nvml_are_installed_once_for_a_toolkit_without_them(
@@ -114,19 +111,19 @@ def test_cublas_and_nvml_are_installed_once_for_a_toolkit_without_them(
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
 
-    flags = fork.choose_backend("86").flags
+    flags = fork.choose_target("86").flags
     supplied = home / "cuda/13.0/nvidia/cu13"
     assert f"-DCMAKE_CUDA_FLAGS='-I{supplied}/include'" in flags
     assert f"-DCUDA_cublasLt_LIBRARY={supplied}/lib/libcublasLt.so.13" in flags
-    assert cuda.supplied_libraries("13.0") == [supplied / "lib"]
+    assert toolkits.supplied_libraries("13.0") == [supplied / "lib"]
     monkeypatch.delenv("PIP_FIND_LINKS")
-    assert fork.choose_backend("86").flags == flags
+    assert fork.choose_target("86").flags == flags
 
 
 @pytest.mark.parametrize("text", ["", "ampere", "3060", "8", "86-fast", "86;$(x)"])
 def test_what_is_not_an_architecture(text):
     with pytest.raises(InputError):
-        cuda.parse_architectures(text)
+        toolkits.parse_architectures(text)
 
 
 @pytest.mark.parametrize(
@@ -140,4 +137,4 @@ def test_what_is_not_an_architecture(text):
     ],
 )
 def test_which_cards_a_build_runs_on(built, card, runs):
-    assert cuda.runs_on(built, card) is runs
+    assert toolkits.runs_on(built, card) is runs

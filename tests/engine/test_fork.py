@@ -151,7 +151,7 @@ def test_without_a_card_the_default_is_the_cpu_and_says_so(command, project, mon
     assert "for the CPU" in result.err
     assert result.json["build"]["cuda_architectures"] == []
     with pytest.raises(BuildError, match="no card"):
-        fork.choose_backend("native")
+        fork.choose_target("native")
 
 
 def test_the_cached_build_that_suits_the_card_is_chosen(fork_manifest, home, monkeypatch):

@@ -1,13 +1,15 @@
 import pytest
 
+from gguf_graft.engine.backends.cpu import CPU
+from gguf_graft.engine.backends.cuda import CUDA
 from gguf_graft.host.machine import GIB, compile_jobs, usable_cores, usable_memory
 
 
 def test_jobs_are_capped_by_memory():
-    assert compile_jobs(32, 8 * GIB, cuda=True) == 3
-    assert compile_jobs(32, 8 * GIB, cuda=False) == 5
-    assert compile_jobs(2, 64 * GIB, cuda=True) == 2
-    assert compile_jobs(32, GIB, cuda=True) == 1
+    assert compile_jobs(32, 8 * GIB, CUDA.compiler_memory) == 3
+    assert compile_jobs(32, 8 * GIB, CPU.compiler_memory) == 5
+    assert compile_jobs(2, 64 * GIB, CUDA.compiler_memory) == 2
+    assert compile_jobs(32, GIB, CUDA.compiler_memory) == 1
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ import pytest
 
 from gguf_graft import assets
 from gguf_graft.errors import InputError
-from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.drafting import Drafts, Reply
 from gguf_graft.measure.prompts import questions
-from gguf_graft.measure.transcripts import Case, Reply, has_answer, make_cases
+from gguf_graft.measure.transcripts import Case, has_answer, make_cases
 from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import serve_settings

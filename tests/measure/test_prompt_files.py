@@ -35,7 +35,7 @@ def test_files_as_people_save_them(tmp_path, name, text, encoding):
 @pytest.mark.parametrize(
     ("name", "data", "cause"),
     [
-        ("p.txt", b"one\ncaf\xe9\n", "line 2: byte 0xe9 is not UTF-8"),
+        ("p.txt", "Сколько будет два?\n".encode("cp1251"), "neither Unicode nor Windows-1252"),
         ("p.txt", b" \n\n", "holds no prompts"),
         ("p.jsonl", b'{"prompt": "a"}\n\n{"prompt": \n', "line 3: not JSON"),
         ("p.jsonl", b'{"prompt": "a"}\n{"other": "b"}', "line 2: there is no prompt"),

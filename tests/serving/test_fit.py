@@ -8,8 +8,9 @@ import pytest
 
 from gguf_graft import assets, extract
 from gguf_graft.engine.builds import MANIFEST, Manifest
+from gguf_graft.host.machine import MIB
 from gguf_graft.serving.memory.allocator import Graph, Node
-from gguf_graft.serving.memory.buffers import MIB, Footprint, Rules, reported_buffers
+from gguf_graft.serving.memory.buffers import Footprint, Rules, reported_buffers
 from gguf_graft.serving.rpc import start_worker
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import serve_settings
@@ -32,11 +33,11 @@ def big(tmp_path_factory):
 
 
 @pytest.fixture
-def card(programs, home):
+def card(programs, driver, home):
     """A patched build that finds an RTX 3060 with this many MiB free."""
 
     def make(free: int, capability="8.6") -> Path:
-        programs("driver/nvidia-smi", f"echo {capability}")
+        driver(tuple(map(int, capability.split("."))))
         line = f"  CUDA0: RTX 3060 (12044 MiB, {free} MiB free)"
         server = programs("build/llama-server", f"echo 'Available devices:'; echo '{line}'")
         made = Manifest("llama-cpp-python 0", "0" * 12, ["a.patch"], [], [], ["86"], "13.0", None)

@@ -3,10 +3,11 @@ import shutil
 import subprocess
 from dataclasses import asdict, replace
 
+import pynvml
 import pytest
 
 from gguf_graft import assets
-from gguf_graft.engine.backends.cuda import Toolkit
+from gguf_graft.engine.backends.nvcc import Toolkit
 from gguf_graft.engine.builds import MANIFEST
 
 TRUNK = assets.SAPLING_TRUNK
@@ -33,7 +34,7 @@ def cached(fork, home):
 
 @pytest.fixture
 def no_toolkit(monkeypatch):
-    monkeypatch.setattr("gguf_graft.engine.backends.cuda.find_toolkits", list)
+    monkeypatch.setattr("gguf_graft.engine.backends.nvcc.find_toolkits", list)
 
 
 def items(result, subject) -> list[tuple[str, str, str]]:
@@ -58,8 +59,8 @@ def test_it_says_which_build_runs_the_file(command, cached, no_toolkit):
     assert {items(result, name)[0][0] for name in ("compiler", "git", "build", "fit")} == {"ok"}
 
 
-def test_a_bare_machine(command, programs, home, no_toolkit):
-    programs("bin/nvidia-smi", "echo 'Failed to initialize NVML: version mismatch'; exit 18")
+def test_a_bare_machine(command, programs, driver, home, no_toolkit):
+    driver(fault=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
     programs("bin/c++", "echo 'error: filesystem: No such file'; exit 1")
     result = command("doctor", "--json")
     assert (result.code, result.failures) == (1, ["git", "compiler"])
@@ -69,7 +70,7 @@ def test_a_bare_machine(command, programs, home, no_toolkit):
 
 
 @pytest.mark.parametrize(
-    ("driver", "toolkits", "health", "text"),
+    ("version", "toolkits", "health", "text"),
     [
         ("580.65", [(13, 0)], "ok", "13.0 at"),
         ("550.54", [(13, 0)], "error", "too new for driver 550"),
@@ -77,14 +78,12 @@ def test_a_bare_machine(command, programs, home, no_toolkit):
     ],
 )
 def test_card_driver_and_toolkit(
-    command, programs, home, monkeypatch, driver, toolkits, health, text
+    command, programs, home, monkeypatch, driver, version, toolkits, health, text
 ):
-    answers = {"driver_version": driver, "compute_cap": "8.6", "name": "RTX 3060, 12288, 11900"}
-    cases = "".join(f"*={field}*) echo '{answer}';; " for field, answer in answers.items())
-    programs("bin/nvidia-smi", f'case "$1" in {cases}esac')
+    driver((8, 6), version=version)
     nvcc = programs("bin/nvcc", "true")
-    found = [Toolkit(nvcc, version, frozenset({86})) for version in toolkits]
-    monkeypatch.setattr("gguf_graft.engine.backends.cuda.find_toolkits", lambda: found)
+    found = [Toolkit(nvcc, release, frozenset({86})) for release in toolkits]
+    monkeypatch.setattr("gguf_graft.engine.backends.nvcc.find_toolkits", lambda: found)
     result = command("doctor", "--json")
     assert items(result, "card") == [("ok", "RTX 3060, 11,900 MiB of 12,288 MiB free", "")]
     [(state, said, _)] = items(result, "CUDA toolkit")

@@ -4,7 +4,7 @@ import re
 import shutil
 import subprocess
 
-from gguf_graft.engine.backends import cuda
+from gguf_graft.engine.backends import nvcc
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import BuildError
 from gguf_graft.host import machine
@@ -34,7 +34,7 @@ SANITIZED = {
 
 def find_sanitizer() -> str:
     """A toolkit that graft can build with need not be on PATH."""
-    for folder in (*(toolkit.nvcc.parent for toolkit in cuda.find_toolkits()), None):
+    for folder in (*(toolkit.nvcc.parent for toolkit in nvcc.find_toolkits()), None):
         if found := shutil.which("compute-sanitizer", path=folder):
             return found
     raise BuildError("compute-sanitizer was not found", "Install it: it is in the CUDA toolkit.")

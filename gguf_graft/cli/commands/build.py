@@ -63,7 +63,3 @@ def build_fork(
     )
     if source or patches:
         output.note(f"To use this build, pass --server {build.bin_dir}")
-
-
-def register(app: typer.Typer) -> None:
-    app.command("build-fork", rich_help_panel="Build and serve")(build_fork)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import gguf_graft as graft
 from gguf_graft.cli import output
 from gguf_graft.cli.commands.files import Output
 from gguf_graft.cli.options import ServerPath
@@ -36,11 +37,10 @@ def convert(
     Example: graft convert hf://HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --type Q8_0
     """
     from gguf_graft.engine.builds import open_build
-    from gguf_graft.workflows.convert import convert
 
     build = open_build(server) if server else None
     with watching() as watcher:
-        report = convert(source, out, type=kind, build=build, force=force, observer=watcher)
+        report = graft.convert(source, out, type=kind, build=build, force=force, observer=watcher)
     if as_json:
         output.print_json(report)
         return
@@ -48,7 +48,3 @@ def convert(
     what = f"{report.name or 'a model'}, {report.architecture}, {report.type}"
     output.line(f"Wrote {report.output} ({output.size(report.size)}): {what}")
     output.line(f"  from {report.source}")
-
-
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Examine and change any GGUF")(convert)

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import gguf_graft as graft
 from gguf_graft.cli import options, output
 from gguf_graft.cli.render import measure as render
 from gguf_graft.cli.watch import watching
+from gguf_graft.workflows.options import refuse
 
 if TYPE_CHECKING:
-    from gguf_graft.findings import Failure
     from gguf_graft.workflows.demo import Step
 
 _HEADINGS = {
@@ -49,10 +50,10 @@ def demo(
     from gguf_graft.workflows.recipe import StepResult
 
     if server:
-        options.refuse("with --server", {"--cpu": cpu})
+        refuse("with --server", {"--cpu": cpu})
     build = open_build(server) if server else None
     steps: dict[str, Step] = {}
-    failures: list[Failure] = []
+    failures: list[graft.Finding] = []
     with watching() as watcher:
         for name, step in run_demo(folder, build=build, cpu=cpu, force=force, observer=watcher):
             watcher.clear()
@@ -72,7 +73,6 @@ def demo(
 
 
 def _show(step: Step) -> None:
-    from gguf_graft.measure.probe.speed import ProbeReport
     from gguf_graft.workflows.demo import ChosenBuild, SampleReply
     from gguf_graft.workflows.recipe import StepResult
 
@@ -85,12 +85,8 @@ def _show(step: Step) -> None:
         output.line(f"> {step.question}")
         output.block(step.reply, "  ")
         output.line(f"{step.drafts.accepted} of {step.drafts.generated} tokens came from the head.")
-    elif isinstance(step, ProbeReport):
+    elif isinstance(step, graft.ProbeReport):
         render.show_probe(step)
         output.line("Sapling is too small for drafting to pay: it shows acceptance, not speed.")
     else:
         render.show_identity(step)
-
-
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Build and serve")(demo)

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+import gguf_graft as graft
 from gguf_graft.cli import output
 from gguf_graft.cli.render import files as render
 from gguf_graft.errors import InputError
@@ -22,9 +23,7 @@ def inspect(
 
     Example: graft inspect model.gguf --tensors
     """
-    from gguf_graft.surgery.inspect import inspect
-
-    report = inspect(file, tensors=tensors)
+    report = graft.inspect(file, tensors=tensors)
     if as_json:
         output.print_json(report)
     else:
@@ -50,10 +49,9 @@ def diff(
     Example: graft diff base.gguf finetune.gguf
     """
     from gguf_graft.host.cache import home
-    from gguf_graft.surgery.diff import diff
 
     with output.progress("Comparing", in_bytes=True) as progress:
-        report = diff(
+        report = graft.diff(
             a,
             b,
             only=only or (),
@@ -104,10 +102,8 @@ def edit(
 
     Example: graft edit in.gguf out.gguf --set-file tokenizer.chat_template=chat.jinja
     """
-    from gguf_graft.surgery.edit import edit
-
     with output.progress("Writing", in_bytes=True) as progress:
-        report = edit(
+        report = graft.edit(
             model,
             out,
             values=_pairs("--set", values),
@@ -139,10 +135,8 @@ def repack(
 
     Example: graft repack bonsai-PTQ1_0.gguf bonsai-Q2_0.gguf --to Q2_0
     """
-    from gguf_graft.surgery.repack import repack
-
     with output.progress("Repacking", in_bytes=True) as progress:
-        report = repack(model, out, to=to, force=force, progress=progress)
+        report = graft.repack(model, out, to=to, force=force, progress=progress)
     if as_json:
         output.print_json(report)
         return
@@ -152,8 +146,3 @@ def repack(
         f"Wrote {report.output} ({sizes}): "
         f"{report.converted} tensors became {report.type}, with every weight unchanged"
     )
-
-
-def register(app: typer.Typer) -> None:
-    for command in (inspect, diff, edit, repack):
-        app.command(rich_help_panel="Examine and change any GGUF")(command)

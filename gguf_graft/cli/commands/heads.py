@@ -1,14 +1,12 @@
 """`graft extract`, `merge` and `strip`."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+import gguf_graft as graft
 from gguf_graft.cli import output
-
-if TYPE_CHECKING:
-    from gguf_graft.surgery.merge import MergeReport
 
 _DONOR_HELP = "A donor is a GGUF with a head, or Qwen3.5-family safetensors (folder or repository)."
 
@@ -54,10 +52,8 @@ def extract(
 
     Example: graft extract hf://unsloth/Qwen3.8-27B-GGUF/Qwen3.8-27B-UD-Q4_K_M.gguf head.gguf
     """
-    from gguf_graft.surgery.extract import extract
-
     with output.progress("Extracting", in_bytes=True) as progress:
-        report = extract(
+        report = graft.extract(
             donor,
             head,
             embed_tokens=embed_tokens,
@@ -108,10 +104,8 @@ def merge(
 
     Example: graft merge trunk.gguf head.gguf merged.gguf
     """
-    from gguf_graft.surgery.merge import merge
-
     with output.progress("Merging", in_bytes=True) as progress:
-        report = merge(
+        report = graft.merge(
             trunk,
             head,
             out,
@@ -130,7 +124,7 @@ def merge(
         raise typer.Exit(1)
 
 
-def _show_merge(report: "MergeReport") -> None:
+def _show_merge(report: "graft.MergeReport") -> None:
     output.findings(report.findings, are_result=not report.written)
     if (plan := report.plan) is None:
         output.line("The head does not suit this trunk.")
@@ -173,10 +167,10 @@ def strip(
 
     Example: graft strip merged.gguf --verify
     """
-    from gguf_graft.surgery.strip import strip
-
     with output.progress("Stripping" if out else "Verifying", in_bytes=True) as progress:
-        report = strip(merged, out, verify=verify, against=against, force=force, progress=progress)
+        report = graft.strip(
+            merged, out, verify=verify, against=against, force=force, progress=progress
+        )
     if as_json:
         output.print_json(report)
         return
@@ -190,8 +184,3 @@ def strip(
         )
     elif report.compared_with is None:
         output.line("Not verified: the file records no hash of its trunk. --against gives one.")
-
-
-def register(app: typer.Typer) -> None:
-    for command in (extract, merge, strip):
-        app.command(rich_help_panel="Graft a head")(command)

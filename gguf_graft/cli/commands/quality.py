@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from gguf_graft.cli import options, output, saving
-from gguf_graft.cli.commands.measure import finish
+import gguf_graft as graft
+from gguf_graft.cli import options
 from gguf_graft.cli.render import quality as render
+from gguf_graft.cli.saving import Saver
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import InputError
+from gguf_graft.workflows.options import Launch
 
 Against = Annotated[
     Path | None, typer.Option(metavar="ANSWERS", help="Compare with this run, problem by problem.")
 ]
 
 
+@options.grouped()
 def fidelity(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The original GGUF.")],
     text: Annotated[Path, typer.Option(metavar="FILE", help="The text that both read.")],
@@ -53,10 +55,8 @@ def fidelity(
         float | None,
         typer.Option(metavar="PERCENT", min=1, max=100, help="Fail below this top-1 agreement."),
     ] = None,
-    result: saving.ResultOption = None,
-    label: saving.LabelOption = None,
-    force: output.ForceOption = False,
-    as_json: output.JsonOption = False,
+    *,
+    saver: Saver,
 ) -> None:
     """Measure KL divergence, top-1 agreement and perplexity between two models, caches or builds.
 
@@ -64,21 +64,19 @@ def fidelity(
     """
     from gguf_graft.engine.fork import choose_build
     from gguf_graft.measure.fidelity import report as measuring
-    from gguf_graft.serving.settings import serve_settings
 
     if not (candidate or candidate_cache_type or candidate_server or stock_reference):
         raise InputError(
             "there is nothing to compare the reference with",
             "Give a CANDIDATE, --candidate-cache-type, --candidate-server or --stock-reference.",
         )
-    saver = saving.Saver(result, label, force)
     reading = measuring.Reading(text, window, windows, batch)
     reading.encoding()
     layers = [] if reference_gpu_layers is None else ["-ngl", str(reference_gpu_layers)]
-    first = serve_settings(
+    first = graft.serve_settings(
         reference, draft=0, cache_type=cache_type, invariant=invariant, server_args=layers
     )
-    second = serve_settings(
+    second = graft.serve_settings(
         candidate or reference,
         draft=0,
         cache_type=candidate_cache_type or cache_type,
@@ -102,15 +100,16 @@ def fidelity(
             min_agreement=min_agreement and min_agreement / 100,
             observer=watcher,
         )
-    saver.save("fidelity", report, lambda: measuring.subject_of(first, second, other))
-    finish(report, render.show_fidelity, as_json)
+    saver.finish(
+        "fidelity", report, lambda: measuring.subject_of(first, second, other), render.show_fidelity
+    )
 
 
-@options.launching(mmproj=None)
+@options.grouped(mmproj=None)
 def evaluate(
     target: options.Target,
     tasks: Annotated[Path, typer.Option(metavar="FILE", help="Problems, as JSON Lines or CSV.")],
-    launch: options.Launch,
+    launch: Launch,
     answers: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="Save and resume here. (TASKS.MODEL.answers.jsonl)"),
@@ -132,59 +131,37 @@ def evaluate(
         bool | None, typer.Option("--thinking/--no-thinking", help="By default, the template's.")
     ] = None,
     against: Against = None,
-    result: saving.ResultOption = None,
-    label: saving.LabelOption = None,
-    force: output.ForceOption = False,
-    as_json: output.JsonOption = False,
+    *,
+    saver: Saver,
 ) -> None:
     """Score a model on numeric, multiple-choice or instruction problems. Run it again to resume.
 
     Example: graft eval merged.gguf --tasks aime.jsonl --samples 4 --tokens 32768
     """
-    from gguf_graft.measure.tasks import asking
-    from gguf_graft.measure.tasks.answers import Sampling
+    from gguf_graft.workflows.measuring import Measuring
 
-    saver = saving.Saver(result, label, force)
-    if result and answers and result.resolve() == answers.resolve():
+    if saver.result and answers and saver.result.resolve() == answers.resolve():
         raise InputError("--result and --answers name the same file", "Give each its own.")
-    sampling = Sampling(tokens, seed, temperature, top_p, top_k, thinking)
-    exam = asking.Exam(tasks, answers, sampling, samples, limit, against)
+    sampling = graft.Sampling(tokens, seed, temperature, top_p, top_k, thinking)
+    exam = graft.Exam(tasks, answers, sampling, samples, limit, against)
     with watching() as watcher:
-        if url := options.url_of(target):
-            launch.refuse("to a running server")
-            report = asking.evaluate_url(url, exam, watcher)
-        else:
-            settings = launch.settings(target, watcher)
-            if not settings.ctx_is_chosen:
-                settings = replace(launch, ctx=exam.context).settings(target, watcher)
-            report = asking.evaluate(settings, launch.build(watcher), exam, watcher)
-    saver.save("eval", report, lambda: report.subject)
-    (output.print_json if as_json else render.show_scores)(report)
+        report = Measuring(target, launch, watcher).evaluate(exam)
+    saver.finish("eval", report, lambda: report.subject, render.show_scores)
 
 
+@options.grouped()
 def rescore(
     answers: Annotated[Path, typer.Argument(metavar="ANSWERS", help="What `graft eval` saved.")],
     tokens: Annotated[
         int | None, typer.Option(metavar="N", help="Score as if this had been the limit.")
     ] = None,
     against: Against = None,
-    result: saving.ResultOption = None,
-    label: saving.LabelOption = None,
-    force: output.ForceOption = False,
-    as_json: output.JsonOption = False,
+    *,
+    saver: Saver,
 ) -> None:
     """Score saved answers at a lower token limit, or against another run, without a model.
 
     Example: graft rescore aime.q4.answers.jsonl --tokens 8192 --against aime.f16.answers.jsonl
     """
-    from gguf_graft.measure.tasks.scores import score_answers
-
-    saver = saving.Saver(result, label, force)
-    report = score_answers(answers, tokens=tokens, against=against)
-    saver.save("eval", report, lambda: report.subject)
-    (output.print_json if as_json else render.show_scores)(report)
-
-
-def register(app: typer.Typer, panel: str) -> None:
-    for name, command in (("fidelity", fidelity), ("eval", evaluate), ("rescore", rescore)):
-        app.command(name, rich_help_panel=panel)(command)
+    report = graft.score_answers(answers, tokens=tokens, against=against)
+    saver.finish("eval", report, lambda: report.subject, render.show_scores)

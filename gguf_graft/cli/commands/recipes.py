@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import gguf_graft as graft
 from gguf_graft.cli import output
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import InputError
@@ -19,9 +20,9 @@ def list_recipes(as_json: output.JsonOption = False) -> None:
 
     Example: graft recipe list
     """
-    from gguf_graft.recipe.catalog import load_recipe, shipped_recipes
+    from gguf_graft.recipe.catalog import shipped_recipes
 
-    rows = [(name, load_recipe(name).description) for name in shipped_recipes()]
+    rows = [(name, graft.load_recipe(name).description) for name in shipped_recipes()]
     if as_json:
         output.print_json({"recipes": [{"name": name, "description": text} for name, text in rows]})
     else:
@@ -39,10 +40,10 @@ def show(
 
     Example: graft recipe show bonsai-2
     """
-    from gguf_graft.recipe.catalog import load_recipe, recipe_path
+    from gguf_graft.recipe.catalog import recipe_path
     from gguf_graft.storage.documents import read_text
 
-    recipe = load_recipe(name)
+    recipe = graft.load_recipe(name)
     if as_json:
         output.print_json(recipe)
         return
@@ -91,7 +92,7 @@ def run(
     Example: graft recipe run bonsai-2 --input trunk=Ternary-Bonsai-2-27B-PTQ1_0.gguf
     """
     from gguf_graft.recipe.catalog import recipe_path, shipped_recipes
-    from gguf_graft.workflows.recipe import RecipeReport, RecipeRun
+    from gguf_graft.workflows.recipe import RecipeRun
 
     places = {key: place for key, _, place in (text.partition("=") for text in inputs or [])}
     if not all(places.values()):
@@ -106,7 +107,7 @@ def run(
                 output.line(f"To do: {', '.join(job.pending) or 'nothing'}.")
                 output.line(f"That needs {output.size(job.space)} in {job.folder}, which is free.")
             return
-        report = RecipeReport(job.recipe.name, job.model, [])
+        report = graft.RecipeReport(job.recipe.name, job.model, [])
         for step in job.steps():
             watcher.clear()
             report.steps.append(step)
@@ -133,18 +134,18 @@ def run(
         output.line(f"To serve it: {shlex.join(['graft', 'serve', str(job.model), *own])}")
 
 
-def register(app: typer.Typer, panel: str) -> None:
-    group = typer.Typer(
+def group() -> typer.Typer:
+    recipes = typer.Typer(
         help="List, show or run recipes, which make a model from pinned inputs.\n\n"
         "Example: graft recipe run bonsai-2 --json"
     )
-    group.command("list")(list_recipes)
-    group.command()(show)
-    group.command()(run)
+    recipes.command("list")(list_recipes)
+    recipes.command()(show)
+    recipes.command()(run)
 
-    @group.callback()
+    @recipes.callback()
     def options(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = False) -> None:
         if as_json:
             raise InputError("--json goes last", "Write it like `graft recipe list --json`.")
 
-    app.add_typer(group, name="recipe", rich_help_panel=panel)
+    return recipes

@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from gguf_graft.cli import options, output, saving
-from gguf_graft.cli.commands import quality, recipes
+import gguf_graft as graft
+from gguf_graft.cli import options, output
 from gguf_graft.cli.render import quality as render
+from gguf_graft.cli.saving import Saver
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import CheckFailed
-
-if TYPE_CHECKING:
-    from gguf_graft.engine.builds import Build
-
-_PANEL = "Publish"
+from gguf_graft.workflows.options import Launch, refuse
 
 
+@options.grouped()
 def audit(
     target: Annotated[
         str,
@@ -33,10 +31,8 @@ def audit(
         bool | None,
         typer.Option("--scan/--no-scan", help="Read every byte. By default, only of local files."),
     ] = None,
-    result: saving.ResultOption = None,
-    label: saving.LabelOption = None,
-    force: output.ForceOption = False,
-    as_json: output.JsonOption = False,
+    *,
+    saver: Saver,
 ) -> None:
     """Count parameters and bits, find faults and check hashes, in a model or a bundle.
 
@@ -44,21 +40,20 @@ def audit(
     """
     from gguf_graft.bundle import audit as auditing
 
-    saver = saving.Saver(result, label, force)
     with watching() as watcher:
         report = auditing.audit(target, against=against, scan=scan, observer=watcher)
-    saver.keep(lambda command: auditing.audit_result(report, label=label, command=command))
-    (output.print_json if as_json else render.show_audit)(report)
+    saver.keep(lambda command: auditing.audit_result(report, label=saver.label, command=command))
+    output.finish(report, render.show_audit, saver.as_json)
     if errors := sum(finding.severity == "error" for finding in report.findings):
         hint = "Fetch or make the faulty files again."
         raise CheckFailed(f"the audit found {errors} fault{'s' * (errors > 1)}", hint)
 
 
-@options.launching(rpc=None)
+@options.grouped(rpc=None)
 def pack(
     model: options.Model,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make.")],
-    launch: options.Launch,
+    launch: Launch,
     results: Annotated[
         list[Path] | None,
         typer.Option(metavar="PATH", help="A result for the card, or a folder. May be repeated."),
@@ -94,33 +89,29 @@ def pack(
 
     Example: graft pack merged.gguf release --results results --license LICENSE --cuda-arch 86
     """
-    from gguf_graft.bundle import pack as packing
-    from gguf_graft.bundle.card import Credits
-    from gguf_graft.engine.fork import build_fork
-
     chosen: dict[str, object] = {"--cuda-arch": cuda_arch, "--cpu": cpu}
     if thin:
-        options.refuse("with --thin", {**chosen, "--no-trial": not trial})
+        refuse("with --thin", {**chosen, "--no-trial": not trial})
         launch.refuse("with --thin", but=("ctx", "draft", "cache_type", "recipe"))
     elif launch.server:
-        options.refuse("with --server", chosen)
+        refuse("with --server", chosen)
     with watching() as watcher:
 
-        def build() -> Build:
+        def build() -> graft.Build:
             if cpu or cuda_arch:
-                return build_fork(
+                return graft.build_fork(
                     cuda_arch=cuda_arch, cpu=cpu, stock=launch.stock, observer=watcher
                 )
             return launch.build(watcher)
 
-        made = packing.pack(
+        made = graft.pack(
             launch.settings(model, watcher),
             folder,
             build,
             thin=thin,
             trunk=trunk,
             results=results or (),
-            credits=Credits(license_id, licenses or (), base_model or (), intro),
+            credits=graft.Credits(license_id, licenses or (), base_model or (), intro),
             trial=trial,
             force=force,
             observer=watcher,
@@ -150,19 +141,9 @@ def report(
 
     Example: graft report probe.json numerics.json --out report
     """
-    from gguf_graft.results import report as reporting
-
-    made = reporting.report(files, out, force=force)
+    made = graft.report(files, out, force=force)
     if as_json:
         output.print_json(made)
         return
     output.block(made.markdown.rstrip())
     output.note(f"Wrote {', '.join(map(str, [made.page, *made.charts]))}")
-
-
-def register(app: typer.Typer) -> None:
-    recipes.register(app, _PANEL)
-    app.command(rich_help_panel=_PANEL)(audit)
-    quality.register(app, _PANEL)
-    for command in (report, pack):
-        app.command(rich_help_panel=_PANEL)(command)

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+import gguf_graft as graft
 from gguf_graft.cli import options, output
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import InputError
+from gguf_graft.workflows.options import Launch
 
 if TYPE_CHECKING:
     from gguf_graft.measure.drafting import Drafts
-    from gguf_graft.workflows.launch import ServePlan
 
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
 
@@ -32,10 +33,10 @@ def _stopping_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-@options.launching(ctx=options.ServedCtx)
+@options.grouped(ctx=options.ServedCtx)
 def serve(
     model: options.Model,
-    launch: options.Launch,
+    launch: Launch,
     host: Host = "127.0.0.1",
     port: Annotated[
         int, typer.Option(metavar="P", envvar="PORT", help="0 takes any free port.")
@@ -63,11 +64,8 @@ def serve(
 
     Example: graft serve merged.gguf --ctx 64k -- --alias bonsai
     """
-    from gguf_graft.engine.fork import existing_build
-    from gguf_graft.measure.transcripts import context_of
     from gguf_graft.serving import services
     from gguf_graft.serving.server import address, api_key
-    from gguf_graft.workflows import launch as serving
 
     with watching() as watcher:
         settings = launch.settings(model, watcher, allow_no_key=no_api_key)
@@ -77,12 +75,10 @@ def serve(
         api_key(settings)  # like the address, it is checked before a build that may take an hour
         host, port = address(settings, host, port)
         starts = not (manager or dry_run)
-        build = (
-            launch.build(watcher) if starts else existing_build(launch.server, stock=launch.stock)
-        )
+        build = launch.build(watcher) if starts else launch.existing_build()
         if build is None and manager:
             raise InputError("there is no build for it to name", "Run `graft build-fork` first.")
-        plan = serving.plan_serving(settings, build, sized=not no_fit, observer=watcher)
+        plan = graft.plan_serving(settings, build, sized=not no_fit, observer=watcher)
         settings = plan.settings
         facts = {
             "model": settings.model,
@@ -114,10 +110,10 @@ def serve(
 
         with (
             _stopping_on_sigterm(),
-            serving.serve(settings, build, host=host, port=port, observer=watcher) as started,
+            graft.serve(settings, build, host=host, port=port, observer=watcher) as started,
         ):
             running, drafts = started
-            ctx = context_of(running.client) or settings.serving.ctx
+            ctx = running.client.context() or settings.serving.ctx
             if as_json:
                 state = {"base_url": running.base_url, "build": build.label, "log": running.log}
                 extra = {"pid": running.process.pid, "ctx": ctx, "invariant": launch.invariant}
@@ -130,8 +126,8 @@ def serve(
             running.wait()
 
 
-def _rows(plan: ServePlan, ctx: int, drafts: Drafts | None) -> list[tuple[str, str]]:
-    from gguf_graft.serving.memory.fit import mib
+def _rows(plan: graft.ServePlan, ctx: int, drafts: Drafts | None) -> list[tuple[str, str]]:
+    from gguf_graft.host.machine import mib
     from gguf_graft.serving.tunings import Drafting
 
     settings = plan.settings
@@ -182,11 +178,10 @@ def worker(
     Example: graft worker --host 192.168.1.20
     """
     from gguf_graft.engine.fork import choose_build
-    from gguf_graft.serving.rpc import start_worker
 
     with watching() as watcher, _stopping_on_sigterm():
         build = choose_build(server, stock=stock, observer=watcher)
-        with start_worker(
+        with graft.start_worker(
             build,
             host=host,
             port=port,
@@ -203,8 +198,3 @@ def worker(
                 output.table(state.items())
             watcher.note("Press Ctrl-C to stop.")
             running.wait()
-
-
-def register(app: typer.Typer) -> None:
-    for command in (serve, worker):
-        app.command(rich_help_panel="Build and serve")(command)

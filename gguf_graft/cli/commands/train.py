@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import gguf_graft as graft
 from gguf_graft.cli import output
-from gguf_graft.cli.commands.upkeep import memory_size
-from gguf_graft.cli.options import Model, ServerPath, token_count
+from gguf_graft.cli.options import Model, ServerPath, memory_size, token_count
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import CheckFailed
 
 if TYPE_CHECKING:
-    from gguf_graft.training.run import TrainReport
     from gguf_graft.training.scoring import Score
 
 _FINER = "Finer control"
@@ -96,14 +95,12 @@ def train(
     Example: graft train model.gguf head.gguf --minutes 20
     """
     from gguf_graft.engine.fork import existing_build
-    from gguf_graft.training import run
-    from gguf_graft.training.lesson import TrainOptions
 
-    options = TrainOptions(
+    options = graft.TrainOptions(
         minutes, tokens, epochs, learning_rate, draft_vocab, quant, vram, cpu, seed
     )
     with watching() as watcher:
-        report = run.train(
+        report = graft.train(
             model,
             out,
             options,
@@ -126,12 +123,12 @@ def train(
             hint = f"{out} was written, but keep the old head, or give more --minutes."
             raise CheckFailed(finding.message, hint)
     if not as_json:
-        graft = str(Path(model).with_name(f"{Path(model).stem}-mtp.gguf"))
+        merged = str(Path(model).with_name(f"{Path(model).stem}-mtp.gguf"))
         again = ["--replace"] * report.model_has_head
-        output.note(f"Next: {shlex.join(['graft', 'merge', model, out, graft, *again])}")
+        output.note(f"Next: {shlex.join(['graft', 'merge', model, out, merged, *again])}")
 
 
-def _show(report: TrainReport) -> None:
+def _show(report: graft.TrainReport) -> None:
     def worth(score: Score) -> str:
         return f"{score.tokens_a_round:.2f} tokens a round, {score.acceptance or 0:.0%} accepted"
 
@@ -146,7 +143,3 @@ def _show(report: TrainReport) -> None:
         ("result", worth(score)),
     ]
     output.table(rows)
-
-
-def register(app: typer.Typer) -> None:
-    app.command(rich_help_panel="Graft a head")(train)

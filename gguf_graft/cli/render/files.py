@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
+import gguf_graft as graft
 from gguf_graft.cli import output
 
 if TYPE_CHECKING:
-    from gguf_graft.surgery.diff import DiffReport, Movement, TensorChange
-    from gguf_graft.surgery.inspect import InspectReport, TensorSummary
+    from gguf_graft.surgery.diff import Movement, TensorChange
+    from gguf_graft.surgery.inspect import TensorSummary
     from gguf_graft.surgery.keys import KeyChange, KeySummary
 
 _MARKS = {"added": "+", "removed": "-", "changed": "~"}
@@ -46,7 +47,7 @@ def _fact(name: str, value: object) -> str:
     return f"{name.replace('_', ' ')} {cut}{'...' * (cut != text)}"
 
 
-def _overview(report: InspectReport) -> Iterator[tuple[str, object]]:
+def _overview(report: graft.InspectReport) -> Iterator[tuple[str, object]]:
     head, rotation = report.head, report.rotation
     yield from (("file", file) for file in report.files)
     yield "size", f"{output.size(report.size)} ({report.size:,} bytes)"
@@ -81,7 +82,7 @@ def _overview(report: InspectReport) -> Iterator[tuple[str, object]]:
         yield "training", "; ".join(facts)
 
 
-def show_model(report: InspectReport, keys: bool) -> None:
+def show_model(report: graft.InspectReport, keys: bool) -> None:
     output.table(_overview(report))
     if report.types:
         output.line()
@@ -133,7 +134,7 @@ def _tensor(change: TensorChange) -> str:
     return f"{text}, bytes differ" if len(sides) > len(set(sides)) else text
 
 
-def show_diff(report: DiffReport) -> None:
+def show_diff(report: graft.DiffReport) -> None:
     output.findings(report.findings)
     show_keys(report.keys)
     for change in report.tensors:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import gguf_graft as graft
 from gguf_graft.cli import output
 
 if TYPE_CHECKING:
     from gguf_graft.measure.bindings.bits import BitDifference
-    from gguf_graft.measure.bindings.numerics import NumericsReport
-    from gguf_graft.measure.identity.comparison import Comparison, Difference, IdentityReport
+    from gguf_graft.measure.identity.comparison import Comparison, Difference
     from gguf_graft.measure.identity.saved_runs import SaveReport
     from gguf_graft.measure.probe.depth import DepthResult, DepthTiming
-    from gguf_graft.measure.probe.speed import ProbeReport, PromptResult, Timing
+    from gguf_graft.measure.probe.speed import PromptResult, Timing
     from gguf_graft.results.subject import Setup
 
 
-def show_probe(report: ProbeReport) -> None:
+def show_probe(report: graft.ProbeReport) -> None:
     show_setup(report.setup)
     rows = [["prompt", "mode", "tok/s", "min to max", "first token", "tokens", "accepted", "speed"]]
     if report.depths:
@@ -41,7 +41,7 @@ def show_probe(report: ProbeReport) -> None:
         output.line("Not drafting: these are plain figures.")
 
 
-def show_identity(report: IdentityReport) -> None:
+def show_identity(report: graft.IdentityReport) -> None:
     show_setup(report.setup)
     output.line(
         f"{report.prompts} prompts of up to {report.longest_prompt} tokens, greedy and seeded: "
@@ -62,7 +62,7 @@ def show_saved(report: SaveReport) -> None:
         output.note("Next, on the other server: graft identity URL --compare FILE")
 
 
-def show_numerics(report: NumericsReport) -> None:
+def show_numerics(report: graft.NumericsReport) -> None:
     show_setup(report.setup)
     compared = ["rows differing", "bits", "largest", "after rollback"]
     rows: list[list[object]] = [["depth", "width", *compared, "ms", "cost", "drafting"]]

@@ -5,18 +5,17 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import gguf_graft as graft
 from gguf_graft.cli import output
 
 if TYPE_CHECKING:
     from gguf_graft.auditing.parameters import Count
-    from gguf_graft.auditing.report import AuditReport
-    from gguf_graft.measure.fidelity.report import FidelityReport
-    from gguf_graft.measure.tasks.scores import EvalReport, Pairing
+    from gguf_graft.measure.tasks.scores import Pairing
 
 _IDS_SHOWN = 12
 
 
-def show_audit(report: AuditReport) -> None:
+def show_audit(report: graft.AuditReport) -> None:
     def row(count: Count) -> list[str]:
         bits = f"{count.bits_per_weight:.3f}" if count.bits_per_weight else "-"
         elements = f"{count.parameters:,}", f"{count.stored_elements:,}"
@@ -41,7 +40,7 @@ def show_audit(report: AuditReport) -> None:
         output.line(f"No fault found. Checked: {'; '.join(checks)}.")
 
 
-def show_fidelity(report: FidelityReport) -> None:
+def show_fidelity(report: graft.FidelityReport) -> None:
     sides = {"reference": report.reference, "candidate": report.candidate}
     output.table(
         (side, Path(setup.model).name, f"{setup.cache_type} cache", setup.build, *setup.devices)
@@ -64,7 +63,7 @@ def show_fidelity(report: FidelityReport) -> None:
     output.table(rows if report.misses else [], ">>")
 
 
-def show_scores(report: EvalReport) -> None:
+def show_scores(report: graft.EvalReport) -> None:
     rows: list[list[object]] = [
         ["", "problems", "accuracy", "error", "95% interval", "cut off", "empty", "unreadable"]
     ]

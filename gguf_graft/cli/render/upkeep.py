@@ -3,21 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+import gguf_graft as graft
 from gguf_graft.cli import output
 from gguf_graft.cli.render.measure import percent, show_setup
 
-if TYPE_CHECKING:
-    from gguf_graft.engine.cached import CachedBuild
-    from gguf_graft.measure.checks.suite import CheckReport
-    from gguf_graft.serving.memory.fit import FitReport
-    from gguf_graft.workflows.doctor import DoctorReport
-    from gguf_graft.workflows.tune import TuneReport
 
-
-def show_fit(report: FitReport) -> None:
-    from gguf_graft.serving.memory.fit import mib
+def show_fit(report: graft.FitReport) -> None:
+    from gguf_graft.host.machine import mib
 
     budget = report.budget
     drafting = f"draft {report.draft}" if report.draft else "no drafter"
@@ -40,7 +33,7 @@ def show_fit(report: FitReport) -> None:
         output.line(f"An estimate: {doubt}.")
 
 
-def show_tune(report: TuneReport) -> None:
+def show_tune(report: graft.TuneReport) -> None:
     show_setup(report.setup)
     output.line(f"Sampling: {', '.join(f'{k} {v:g}' for k, v in report.sampling.items())}.")
     rows = [["drafting", "tok/s", "min to max", "accepted", "speed", "text"]]
@@ -70,7 +63,7 @@ def show_tune(report: TuneReport) -> None:
         output.line("`graft serve` will do so for this model, card and build.")
 
 
-def show_check(report: CheckReport) -> None:
+def show_check(report: graft.CheckReport) -> None:
     show_setup(report.setup)
     output.table((found.name, found.status, found.evidence) for found in report.checks)
     output.line(
@@ -79,7 +72,7 @@ def show_check(report: CheckReport) -> None:
     )
 
 
-def show_doctor(report: DoctorReport) -> None:
+def show_doctor(report: graft.DoctorReport) -> None:
     rows: list[tuple[str, str, str]] = []
     for item in report.items:
         rows.append((item.health, item.subject, item.found))
@@ -87,7 +80,7 @@ def show_doctor(report: DoctorReport) -> None:
     output.table(rows)
 
 
-def show_builds(builds: Sequence[CachedBuild], removed: Sequence[CachedBuild]) -> None:
+def show_builds(builds: Sequence[graft.CachedBuild], removed: Sequence[graft.CachedBuild]) -> None:
     for build in removed:
         output.line(f"Removed {build.name}, {output.size(build.size)}.")
     if not builds:

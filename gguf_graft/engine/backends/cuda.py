@@ -1,198 +1,133 @@
-"""Choosing a CUDA toolkit and host compiler, and filling in what the toolkit lacks."""
+"""NVIDIA's cards."""
 
 import os
 import re
-import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
-from gguf_graft.errors import BuildError, InputError
-from gguf_graft.host import cache
-from gguf_graft.host.pip import install_wheels
-from gguf_graft.host.programs import capture, telling_line
-from gguf_graft.progress import Observer
+from gguf_graft.engine.backends import nvcc
+from gguf_graft.engine.backends.cpu import Backend, Target
+from gguf_graft.errors import BuildError
+from gguf_graft.findings import Item
+from gguf_graft.host import machine
+from gguf_graft.host.machine import GIB, MIB, Card, mib
+from gguf_graft.host.programs import capture
+from gguf_graft.progress import SILENT, Observer
 
-INSTALL_ROOTS = (Path("/usr/local"), Path("/opt"))
+# docs/memory.md says where these come from. From Hopper on, cuBLAS takes a larger workspace.
+_CONTEXT, _WORKSPACE, _NEWER_WORKSPACE = 128 * MIB, 192 * MIB, 384 * MIB
+USUAL_OVERHEAD = _CONTEXT + _WORKSPACE
 
-_ARCHITECTURE = re.compile(r"(\d{2,3})[af]?(?:-real|-virtual)?")
-_FIRST_TOOLKIT = {
-    80: "11.0", 86: "11.1", 87: "11.4", 88: "13.0", 89: "11.8", 90: "11.8",
-    100: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9",
-}  # fmt: skip
-_WHEEL_WITH = {"cublas_v2.h": "nvidia-cublas", "nvml.h": "nvidia-nvml-dev"}
-
-
-@dataclass(frozen=True)
-class Toolkit:
-    nvcc: Path
-    version: tuple[int, int]
-    architectures: frozenset[int]
-
-    @property
-    def release(self) -> str:
-        return "{}.{}".format(*self.version)
+_AMPERE, _HOPPER = 80, 90
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+_TERMS = "NVIDIA's, unchanged, under the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
+_TEXTS = (
+    *("EULA.txt", "LICENSE"),  # of a toolkit; the others are of wheels
+    *("nvidia_{}*.dist-info/**/License.txt", "dist-info/nvidia_{}*/**/License.txt"),
+)
 
 
-def parse_architectures(text: str) -> tuple[str, ...]:
-    """`86`, `8.6`, `sm_86`, `86-virtual`, or a list of those, in cmake's spelling."""
-    words = [word for word in re.split(r"[,;\s]+", text.lower()) if word]
-    names = [word.removeprefix("sm_").replace(".", "") for word in words]
-    if not names or not all(
-        _ARCHITECTURE.fullmatch(name) and capability(name) >= 50 for name in names
-    ):
-        raise InputError(
-            f"{text!r} is not a CUDA architecture",
-            "Give native, a compute capability such as 86 (RTX 30) or 86-virtual, or a list "
-            "such as 86,89.",
-        )
-    return tuple(sorted(set(names), key=lambda name: (capability(name), name)))
+class Cuda(Backend):
+    name = "cuda"
+    compiler_memory = 2.5 * GIB
 
+    def cards(self) -> list[Card]:
+        return machine.cards()
 
-def capability(architecture: str) -> int:
-    return int(re.split(r"\D", architecture)[0])
-
-
-def runs_on(architecture: str, card: str) -> bool:
-    """Device code runs within its generation; PTX on any later card too."""
-    built, actual = capability(architecture), capability(card)
-    if built // 10 == 12 or re.match(r"\d+[af]", architecture):  # llama.cpp turns 12X into 12Xa
-        return built == actual
-    return built <= actual and (built // 10 == actual // 10 or not architecture.endswith("-real"))
-
-
-def find_toolkits() -> list[Toolkit]:
-    """Every nvcc that answers: those that the environment names, on PATH, then in usual places."""
-    named = [os.environ.get(name) for name in ("CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH")]
-    candidates = [
-        Path(os.environ.get("CUDACXX", "")),
-        *(Path(root, "bin/nvcc") for root in named if root),
-        *(Path(folder, "nvcc") for folder in os.get_exec_path()),
-        *(nvcc for root in INSTALL_ROOTS for nvcc in sorted(root.glob("cuda*/bin/nvcc"))[::-1]),
-    ]
-    found = (_ask(nvcc) for nvcc in dict.fromkeys(candidates) if nvcc.is_file())
-    return list(dict.fromkeys(toolkit for toolkit in found if toolkit))
-
-
-def choose_toolkit(toolkits: Sequence[Toolkit], architectures: Iterable[str]) -> Toolkit:
-    """The first toolkit that can compile for all of `architectures`."""
-    if not toolkits:
-        raise BuildError(
-            "the CUDA compiler nvcc was not found",
-            "Install the CUDA toolkit, point CUDA_HOME at it, or build with --cpu.",
-        )
-    wanted = {capability(name) for name in architectures}
-    for toolkit in toolkits:
-        if wanted <= toolkit.architectures:
-            return toolkit
-    newest = max(toolkits, key=lambda toolkit: toolkit.version)
-    unknown = max(wanted - newest.architectures)
-    if unknown in _FIRST_TOOLKIT:
-        hint = f"Install CUDA {_FIRST_TOOLKIT[unknown]} or newer"
-    elif unknown < min(newest.architectures, default=0):
-        hint = "Install CUDA 12, the last that supports this card"
-    else:
-        hint = f"Choose from {', '.join(map(str, sorted(newest.architectures)))}"
-    raise BuildError(
-        f"CUDA {newest.release} ({newest.nvcc}) cannot compile for architecture {unknown}",
-        f"{hint}, or build with --cpu.",
-    )
-
-
-def cmake_flags(toolkit: Toolkit, architectures: Sequence[str], observer: Observer) -> list[str]:
-    flags = [
-        "-DGGML_CUDA=ON",
-        "-DGGML_CUDA_FA_QUANTS=q4_0-q4_0;q8_0-q8_0;f16-f16",
-        "-DGGML_CUDA_NCCL=OFF",
-        f"-DCMAKE_CUDA_COMPILER={toolkit.nvcc}",
-        f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(architectures)}",
-    ]
-    for runtime in sorted(toolkit.nvcc.parent.parent.glob("lib*/libcudart.so*"))[:1]:
-        # cmake leaves the toolkit's own folder out of the search path, and so may the system.
-        flags.append(f"-DCMAKE_INSTALL_RPATH=$ORIGIN;{runtime.parent}")
-    if not _has_driver_stub(toolkit):
-        flags.append("-DGGML_CUDA_NO_VMM=ON")
-    if host := host_compiler(toolkit):
-        observer.note(f"Using {host} as the host compiler of CUDA {toolkit.release}")
-        flags.append(f"-DCMAKE_CUDA_HOST_COMPILER={host}")
-    missing = [name for name in _WHEEL_WITH if not _preprocess(toolkit, host, name)[0]]
-    return flags + (_supply(missing, toolkit, observer) if missing else [])
-
-
-def host_compiler(toolkit: Toolkit) -> str | None:
-    """None if nvcc takes its default compiler, else the newest g++ beside it that it does take."""
-    chosen = os.environ.get("CUDAHOSTCXX") or None
-    ok, output = _preprocess(toolkit, chosen)
-    if ok:
-        return chosen
-    versioned = [
-        (int(match[1]), str(path))
-        for folder in os.get_exec_path()
-        for path in Path(folder).glob("g++-*")
-        if (match := re.fullmatch(r"g\+\+-(\d+)", path.name))
-    ]
-    for _, compiler in sorted(versioned, key=lambda pair: -pair[0]):
-        if _preprocess(toolkit, compiler)[0]:
-            return compiler
-    raise BuildError(
-        f"CUDA {toolkit.release} accepts none of the C++ compilers here: "
-        + telling_line(output, "unsupported", "error"),
-        "Install a g++ that it supports beside the default one, or a newer CUDA toolkit.",
-    )
-
-
-def supplied_libraries(release: str) -> list[Path]:
-    """Folders of the libraries that were installed for a toolkit which lacked them."""
-    return sorted({path.parent for path in _supplies(release).glob("nvidia/*/lib/libcublas.so*")})
-
-
-def _supplies(release: str) -> Path:
-    return cache.home() / "cuda" / release
-
-
-def _supply(headers: Sequence[str], toolkit: Toolkit, observer: Observer) -> list[str]:
-    folder, major = _supplies(toolkit.release), toolkit.version[0]
-    with cache.creating(folder, observer) as scratch:
-        if scratch:
-            observer.note(f"CUDA {toolkit.release} lacks {' and '.join(headers)}; see {folder}")
-            observer.progress("Downloading cuBLAS and NVML")
-            suffix = f"-cu{major}" if major < 13 else ""
-            wheels = [f"{wheel}{suffix}=={toolkit.release}.*" for wheel in _WHEEL_WITH.values()]
-            install_wheels(wheels, scratch)
-
-    def find(pattern: str) -> Path:
-        for path in folder.glob(f"nvidia/*/{pattern}"):
-            return path
-        raise BuildError(f"{folder} has no {pattern}", "Delete that folder and run this again.")
-
-    includes = dict.fromkeys(find(f"include/{header}").parent for header in headers)
-    flags = ["-DCMAKE_CUDA_FLAGS=" + shlex.join(f"-I{include}" for include in includes)]
-    if "cublas_v2.h" in headers:
-        for name in ("cublas", "cublasLt"):
-            flags.append(f"-DCUDA_{name}_LIBRARY={find(f'lib/lib{name}.so.{major}')}")
-    return flags
-
-
-def _ask(nvcc: Path) -> Toolkit | None:
-    release = re.search(r"release (\d+)\.(\d+)", capture([nvcc, "--version"])[1])
-    if release is None:
+    def detect(self, observer: Observer) -> Target | None:
+        if not machine.card_architectures():
+            observer.note("No NVIDIA card was found")
+        elif not nvcc.find_toolkits():
+            advice = "To use it, install the CUDA toolkit and run `graft build-fork`"
+            observer.note(f"There is an NVIDIA card but no nvcc. {advice}")
+        else:
+            return self.target("native", observer)
         return None
-    known = re.findall(r"compute_(\d+)", capture([nvcc, "--list-gpu-arch"])[1])
-    # The nvcc on PATH may be a wrapper script, beside which cmake would find no toolkit.
-    steps = capture([nvcc, "--dryrun", "-E", "-x", "cu", os.devnull])[1]
-    here = re.search(r"_HERE_=(.+)", steps)
-    if here and Path(here[1], "../include/cuda_runtime.h").is_file():
-        nvcc = Path(here[1], nvcc.name)
-    version = int(release[1]), int(release[2])
-    return Toolkit(nvcc.resolve(), version, frozenset(map(int, known)))
+
+    def target(self, cards: str, observer: Observer = SILENT) -> Target:
+        """A named architecture may be another machine's, so its CPU code is portable too."""
+        named = cards.lower() != "native"
+        architectures = nvcc.parse_architectures(cards) if named else machine.card_architectures()
+        if not architectures:
+            hint = "Name the architecture, as in --cuda-arch 86, or build with --cpu."
+            raise BuildError("the driver shows no card to build for", hint)
+        toolkit = nvcc.choose_toolkit(nvcc.find_toolkits(), architectures)
+        flags = nvcc.cmake_flags(toolkit, architectures, observer)
+        return Target(tuple(flags), architectures, toolkit.release, portable=named)
+
+    def made(self, target: Target) -> bool:
+        return bool(target.architectures)
+
+    def runs_here(self, target: Target) -> bool:
+        cards, built = machine.card_architectures(), target.architectures
+        return bool(cards) and all(any(nvcc.runs_on(a, card) for a in built) for card in cards)
+
+    def label(self, target: Target) -> str:
+        return f"CUDA {','.join(target.architectures)}"
+
+    def requirement(self, target: Target) -> str:
+        return (
+            f"It uses an NVIDIA card of architecture {', '.join(target.architectures)}, "
+            f"through a driver for CUDA {target.release} or newer."
+        )
+
+    def libraries(self, target: Target) -> list[Path]:
+        return nvcc.supplied_libraries(target.release) if target.release else []
+
+    def licence(self, library: Path) -> tuple[str, list[Path]] | None:
+        """The nearest text above it, or else that of the Debian package which installed it."""
+        if not re.match(r"lib(cudart|cublas|cublasLt)\.so", library.name):
+            return None
+        wheel = "cublas" if "cublas" in library.name else "cuda_runtime"
+        for folder in library.parents[:4]:
+            for pattern in _TEXTS:
+                found = sorted(folder.glob(pattern.format(wheel)))
+                if own := [path for path in found if b"NVIDIA" in path.read_bytes()]:
+                    return _TERMS, own[:1]
+        owned, owner = capture(["dpkg-query", "--search", library])
+        files = capture(["dpkg-query", "--listfiles", owner.partition(": ")[0]])[1] if owned else ""
+        return _TERMS, [Path(line) for line in files.splitlines() if line.endswith("/copyright")]
+
+    def overhead(self, *, started: bool) -> int:
+        workspace = _NEWER_WORKSPACE if max(_generations()) >= _HOPPER else _WORKSPACE
+        return workspace + (0 if started else _CONTEXT)
+
+    def attends_directly(self) -> bool:
+        return min(_generations()) >= _AMPERE and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
+
+    def examine(self) -> Iterator[Item]:
+        driver, cards = machine.driver_version(), machine.cards()
+        if driver:
+            yield Item("driver", "ok", ".".join(map(str, driver)))
+        elif fault := machine.driver_fault():
+            yield Item("driver", "warning", fault, "Reboot after a driver update, or reinstall it.")
+        else:
+            yield Item("driver", "warning", "none", "For an NVIDIA card, install its driver.")
+        for card in cards:
+            yield Item("card", "ok", f"{card.name}, {mib(card.free)} of {mib(card.total)} free")
+        if not cards:
+            yield Item("card", "warning", "no NVIDIA card, so models run on the CPU")
+        yield _toolkit(driver[0] if driver else None)
 
 
-def _preprocess(toolkit: Toolkit, host: str | None, header: str = "cuda.h") -> tuple[bool, str]:
-    command = [str(toolkit.nvcc), *(["-ccbin", host] if host else [])]
-    return capture([*command, "-include", header, "-E", "-x", "cu", os.devnull, "-o", os.devnull])
+def _generations() -> list[int]:
+    return [int(name) for name in machine.card_architectures()] or [_AMPERE]
 
 
-def _has_driver_stub(toolkit: Toolkit) -> bool:
-    root = toolkit.nvcc.parent.parent
-    places = ("lib*/stubs/libcuda.so", "lib/*/stubs/libcuda.so", "targets/*/lib/stubs/libcuda.so")
-    return any(any(root.glob(place)) for place in (*places, "lib/x64/cuda.lib"))
+def _toolkit(driver: int | None) -> Item:
+    toolkits, cards = nvcc.find_toolkits(), machine.card_architectures()
+    if not (toolkits or cards):
+        return Item("CUDA toolkit", "ok", "none, and none is needed")
+    try:
+        toolkit = nvcc.choose_toolkit(toolkits, cards)
+        host = nvcc.host_compiler(toolkit)
+    except BuildError as error:
+        return Item("CUDA toolkit", "error" if cards else "warning", error.message, error.hint)
+    found = f"{toolkit.release} at {toolkit.nvcc}" + (f", with {host}" if host else "")
+    if driver and driver < (needed := _FIRST_DRIVER.get(toolkit.version[0], 0)):
+        advice = f"Install driver {needed} or newer, or an older toolkit."
+        return Item("CUDA toolkit", "error", f"{found} is too new for driver {driver}", advice)
+    return Item("CUDA toolkit", "ok", found)
+
+
+CUDA = Cuda()

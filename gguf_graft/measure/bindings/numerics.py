@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.measure.bindings.bits import BitDifference
 from gguf_graft.measure.bindings.library import CHILD, run_job
 from gguf_graft.progress import SILENT, Observer
@@ -41,7 +41,7 @@ class WidthResult:
 @dataclass(frozen=True)
 class NumericsReport:
     passed: bool
-    failures: list[Failure]
+    failures: list[Finding]
     setup: Setup
     results: list[WidthResult]
     format_version: int = REPORT_VERSION
@@ -95,17 +95,17 @@ def check_numerics(
     return NumericsReport(not failures, failures, Setup.of(settings, build), list(results.values()))
 
 
-def _failures(results: Sequence[WidthResult], usable: bool) -> list[Failure]:
+def _failures(results: Sequence[WidthResult], usable: bool) -> list[Finding]:
     failures = []
     if not usable:
         message = "the logits are constant or not finite, so comparing them proves nothing"
-        failures.append(Failure("unusable-logits", message, "The weights or the build are broken."))
+        failures.append(failed("unusable-logits", message, "The weights or the build are broken."))
     differing = sorted({result.width for result in results if not result.identical})
     if 1 in differing:
         message = "unrepeatable: single steps give other logits when they are decoded again"
-        failures.append(Failure("unrepeatable", message, "Nothing can be said about batches."))
+        failures.append(failed("unrepeatable", message, "Nothing can be said about batches."))
     elif differing:
         message = f"logits differ from single steps at width {', '.join(map(str, differing))}"
         hint = "Only graft's own build, with the invariant mode on, promises identical logits."
-        failures.append(Failure("different", message, hint))
+        failures.append(failed("different", message, hint))
     return failures

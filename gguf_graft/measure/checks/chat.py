@@ -1,20 +1,16 @@
 """Chat completions, whole and streamed, and the ways in which a check can end."""
 
-import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from gguf_graft.errors import ServerError
-from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.completions import PATH, STREAMED, Completion, Message, complete, user
 from gguf_graft.measure.prompts import NO_THINKING
 from gguf_graft.serving.client import Client, ServerRefusal
 
-Message = Mapping[str, object]
 Talk = str | Sequence[Message]
 
-_PATH = "/v1/chat/completions"
 _NOT_OFFERED = (400, 404, 415, 422, 501)
 _EXTENSIONS = ("cache_prompt", "chat_template_kwargs", "ignore_eos")
 
@@ -25,53 +21,6 @@ class Failed(Exception):
 
 class NotApplicable(Exception):
     """The server does not offer what the check is about."""
-
-
-@dataclass
-class Answer:
-    content: str = ""
-    reasoning: str = ""
-    finish_reason: str | None = None
-    calls: dict[int, dict[str, str]] = field(default_factory=dict)
-    """The id, name and arguments of each tool call."""
-    usage: dict[str, Any] = field(default_factory=dict)
-    timings: dict[str, Any] = field(default_factory=dict)
-    seconds: float = 0.0
-
-    @property
-    def text(self) -> str:
-        """The content, which a reply that is to be judged must have."""
-        if not self.content.strip():
-            thought = f"{len(self.reasoning)} characters of reasoning, " * bool(self.reasoning)
-            raise Failed(f"empty content, {thought}finish reason {self.finish_reason}")
-        return self.content
-
-    @property
-    def cached_tokens(self) -> int:
-        details = self.usage.get("prompt_tokens_details") or {}
-        return int(details.get("cached_tokens") or self.timings.get("cache_n") or 0)
-
-    @property
-    def drafts(self) -> Drafts:
-        generated = self.usage.get("completion_tokens")
-        return Drafts.from_timings({"predicted_n": generated, **self.timings})
-
-    def add(self, event: Mapping[str, Any]) -> None:
-        """Take in a whole reply, or one event of a stream."""
-        try:
-            self.usage = dict(event.get("usage") or self.usage)
-            self.timings = dict(event.get("timings") or self.timings)
-            for choice in event.get("choices") or []:
-                part = choice.get("delta") or choice.get("message") or {}
-                self.content += part.get("content") or ""
-                self.reasoning += part.get("reasoning_content") or part.get("reasoning") or ""
-                self.finish_reason = choice.get("finish_reason") or self.finish_reason
-                for position, call in enumerate(part.get("tool_calls") or []):
-                    known = self.calls.setdefault(call.get("index", position), {})
-                    for name, piece in {"id": call.get("id"), **call["function"]}.items():
-                        known[name] = known.get(name, "") + (piece or "")
-        except (AttributeError, KeyError, TypeError, ValueError):
-            raise Failed(f"the reply is not in OpenAI's form: {quoted(str(event))}") from None
 
 
 class Chat:
@@ -88,9 +37,7 @@ class Chat:
                 raise
             self.takes_extensions = False  # a strict server refuses llama-server's fields
             self.whole("Hello.", max_tokens=1)
-        self.properties = _dictionary(self.optional("/props"))
-        """Empty, except from llama-server."""
-        self.ctx = int(self.properties.get("default_generation_settings", {}).get("n_ctx", 0))
+        self.properties, self.ctx = client.properties(), client.context()
 
     def optional(self, path: str) -> object:
         """What llama-server has at `path`, and others may not."""
@@ -98,24 +45,16 @@ class Chat:
             return self.client.get(path)
         return None
 
-    def whole(self, talk: Talk, **options: object) -> Answer:
-        answer, start = Answer(), time.perf_counter()
-        answer.add(self.client.post(_PATH, self._request(talk, options), "choices"))
-        answer.seconds = time.perf_counter() - start
-        return answer
+    def whole(self, talk: Talk, **options: object) -> Completion:
+        return complete(self.client, self._request(talk, options))
+
+    def streamed(self, talk: Talk, **options: object) -> Completion:
+        return complete(self.client, self._request(talk, options | STREAMED))
 
     def events(self, talk: Talk, **options: object) -> Generator[dict[str, Any], None, None]:
-        streaming = {"stream": True, "stream_options": {"include_usage": True}}
-        return self.client.stream(_PATH, self._request(talk, options | streaming))
+        return self.client.stream(PATH, self._request(talk, options | STREAMED))
 
-    def streamed(self, talk: Talk, **options: object) -> Answer:
-        answer, start = Answer(), time.perf_counter()
-        for event in self.events(talk, **options):
-            answer.add(event)
-        answer.seconds = time.perf_counter() - start
-        return answer
-
-    def both(self, talk: Talk, **options: object) -> Iterator[tuple[str, Answer]]:
+    def both(self, talk: Talk, **options: object) -> Iterator[tuple[str, Completion]]:
         yield "whole", self.whole(talk, **options)
         yield "streamed", self.streamed(talk, **options)
 
@@ -142,14 +81,6 @@ def if_offered() -> Iterator[None]:
         raise
 
 
-def user(content: object) -> Message:
-    return {"role": "user", "content": content}
-
-
-def assistant(content: str) -> Message:
-    return {"role": "assistant", "content": content}
-
-
 def quoted(text: str, limit: int = 60) -> str:
     return repr(text[:limit]) + "..." * (len(text) > limit)
 
@@ -166,7 +97,3 @@ def require_equal(what: str, expected: str, found: str) -> None:
             f"{what} differs at character {at + 1}: "
             f"{quoted(found[at:], 30)}, not {quoted(expected[at:], 30)}"
         )
-
-
-def _dictionary(value: object) -> dict[str, Any]:
-    return value if isinstance(value, dict) else {}

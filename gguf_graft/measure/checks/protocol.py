@@ -4,16 +4,14 @@ import json
 import re
 
 from gguf_graft.measure.checks.chat import (
-    Answer,
     Chat,
     Failed,
     NotApplicable,
-    assistant,
     if_offered,
     quoted,
     require_equal,
-    user,
 )
+from gguf_graft.measure.completions import Completion, assistant, user
 from gguf_graft.measure.prompts import PROBE_PROMPTS
 
 QUESTION = PROBE_PROMPTS["prose"]
@@ -148,7 +146,7 @@ def resumed_equals_cold(chat: Chat) -> str:
     return f"the same {len(cold.text)} characters after {reused} as after none"
 
 
-def _call(how: str, answer: Answer) -> dict[str, str]:
+def _call(how: str, answer: Completion) -> dict[str, str]:
     if not answer.calls:
         raise Failed(
             f"the {how} reply has no call, though one was required: {quoted(answer.content)}"

@@ -10,13 +10,12 @@ from gguf_graft.measure.checks.chat import (
     Chat,
     Failed,
     NotApplicable,
-    assistant,
     if_offered,
     quoted,
     require_equal,
     shared_start,
-    user,
 )
+from gguf_graft.measure.completions import assistant, user
 
 NAME, KEY = "Matilda", "58213"
 PASSAGE = "The ferry left pier 14 at 06:52, carrying 308 crates of pears and one grey piano."

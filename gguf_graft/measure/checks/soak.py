@@ -12,17 +12,18 @@ import psutil
 
 from gguf_graft.errors import ServerError
 from gguf_graft.host import machine
-from gguf_graft.measure.checks.chat import Answer, Chat, Failed, NotApplicable, assistant, user
+from gguf_graft.host.machine import MIB
+from gguf_graft.measure.checks.chat import Chat, Failed, NotApplicable
 from gguf_graft.measure.checks.clients import abandon
 from gguf_graft.measure.checks.recall import inventory
+from gguf_graft.measure.completions import Completion, assistant, user
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.prompts import questions
 from gguf_graft.progress import Observer
 from gguf_graft.serving.client import Client
 
-_MIB = 1 << 20
 _FEWEST_ROUNDS = 6
-_GROWTH, _LEAST_GROWTH = 0.01, 4 * _MIB
+_GROWTH, _LEAST_GROWTH = 0.01, 4 * MIB
 _SLOWDOWN = 0.75
 
 
@@ -92,7 +93,7 @@ def memory_levels_off(rounds: Sequence[Round]) -> str:
         if sizes:
             first, middle, last = map(max, _thirds(sizes))
             grows |= last - max(first, middle) > max(_GROWTH * middle, _LEAST_GROWTH)
-            found.append(f"{place} {first / _MIB:.1f}, {middle / _MIB:.1f}, {last / _MIB:.1f} MiB")
+            found.append(f"{place} {first / MIB:.1f}, {middle / MIB:.1f}, {last / MIB:.1f} MiB")
     evidence = f"peaks by thirds: {'; '.join(found)}"
     if grows:
         raise Failed(f"still growing; {evidence}")
@@ -114,17 +115,17 @@ def _thirds(values: Sequence[float]) -> list[Sequence[float]]:
     return [values[len(values) * n // 3 : len(values) * (n + 1) // 3] for n in range(3)]
 
 
-def _traffic(chat: Chat) -> tuple[list[Answer], list[str], int]:
+def _traffic(chat: Chat) -> tuple[list[Completion], list[str], int]:
     """A conversation, a long prompt, a client that hangs up, and two clients at once."""
-    answers: list[Answer] = []
+    answers: list[Completion] = []
     errors: list[str] = []
     left: list[None] = []
 
-    def attempt(request: Callable[[], Answer | None]) -> str:
+    def attempt(request: Callable[[], Completion | None]) -> str:
         try:
             answer = request()
             text = answer.text if answer else ""
-        except (Failed, ServerError) as error:
+        except ServerError as error:
             errors.append(str(error))
             return ""
         answers.append(answer) if answer else left.append(None)
@@ -142,7 +143,7 @@ def _traffic(chat: Chat) -> tuple[list[Answer], list[str], int]:
     return answers, errors, len(answers) + len(errors) + len(left)
 
 
-def _rate(answers: Sequence[Answer]) -> float | None:
+def _rate(answers: Sequence[Completion]) -> float | None:
     """By the server's clock, or else by ours."""
     seconds = sum(each.timings.get("predicted_ms", 0) / 1000 or each.seconds for each in answers)
     tokens = sum(each.drafts.generated for each in answers)

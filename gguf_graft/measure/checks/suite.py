@@ -7,7 +7,7 @@ from functools import partial
 from typing import Literal
 
 from gguf_graft.errors import InputError, ServerError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.measure.checks import clients, protocol, recall, soak
 from gguf_graft.measure.checks.chat import Chat, Failed, NotApplicable
 from gguf_graft.measure.checks.soak import Round
@@ -87,7 +87,7 @@ class Outcome:
 @dataclass(frozen=True)
 class CheckReport:
     passed: bool
-    failures: list[Failure]
+    failures: list[Finding]
     setup: Setup | None
     model: str
     checks: list[Outcome]
@@ -117,10 +117,7 @@ def check_url(
 ) -> CheckReport:
     """Check a running server. One that does not answer at all is an error, and not a verdict."""
     client = Client(url) if isinstance(url, str) else url
-    try:
-        chat = Chat(client, checklist.model, checklist.tokens)
-    except Failed as fault:
-        raise ServerError(f"{client.url}: {fault}", "Give an OpenAI-compatible server.") from None
+    chat = Chat(client, checklist.model, checklist.tokens)
     steps: list[tuple[str, Callable[[], str]]] = []
     for name in checklist.names:
         if name == "key":
@@ -136,13 +133,13 @@ def check_url(
         rounds = soak.soak(chat, checklist.soak_minutes, soak.listener(client), observer)
         outcomes += [_outcome(name, partial(judge, rounds)) for name, judge in _SOAK.items()]
     failures = [
-        Failure(found.name, f"{found.name}: {found.evidence}", _hint(found))
+        failed(found.name, f"{found.name}: {found.evidence}", _hint(found))
         for found in outcomes
         if found.status == "fail"
     ]
     if not any(found.status != "not applicable" for found in outcomes):
         hint = "Choose checks that this server and its model can take."
-        failures.append(Failure("nothing-checked", "nothing was checked: no check applied", hint))
+        failures.append(failed("nothing-checked", "nothing was checked: no check applied", hint))
     return CheckReport(not failures, failures, None, chat.model, outcomes, rounds)
 
 

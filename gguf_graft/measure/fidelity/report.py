@@ -13,7 +13,7 @@ from typing import Any
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import CheckFailed, InputError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.host import cache
 from gguf_graft.measure.bindings.library import run_job
 from gguf_graft.measure.fidelity.divergence import Estimate, Mean, Quantiles
@@ -87,7 +87,7 @@ class Miss:
 class FidelityReport:
     passed: bool | None
     """None unless a limit was given."""
-    failures: list[Failure]
+    failures: list[Finding]
     reference: Setup
     candidate: Setup
     text: str
@@ -187,10 +187,10 @@ def check_fidelity(
     kl, agreement = means["kl"].estimate(), means["agreement"].estimate()
     failures, hint = [], "The misses show where the two differ most."
     if max_kl is not None and kl.value > max_kl:
-        failures.append(Failure("kl", f"the mean KL is {kl.value:.3g}, above {max_kl:g}", hint))
+        failures.append(failed("kl", f"the mean KL is {kl.value:.3g}, above {max_kl:g}", hint))
     if min_agreement is not None and agreement.value < min_agreement:
         message = f"top-1 agreement is {agreement.value:.2%}, below {min_agreement:.2%}"
-        failures.append(Failure("agreement", message, hint))
+        failures.append(failed("agreement", message, hint))
     return FidelityReport(
         passed=None if max_kl is None and min_agreement is None else not failures,
         failures=failures,

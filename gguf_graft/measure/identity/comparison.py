@@ -6,10 +6,10 @@ from functools import partial
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import GraftError, InputError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.measure.bindings.library import Margin, replay_margin
-from gguf_graft.measure.drafting import Drafts
-from gguf_graft.measure.transcripts import Case, Reply, check_size, has_answer, make_cases, record
+from gguf_graft.measure.drafting import Drafts, Reply
+from gguf_graft.measure.transcripts import Case, check_size, has_answer, make_cases, record
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Setup
@@ -53,7 +53,7 @@ class Comparison:
 @dataclass(frozen=True)
 class IdentityReport:
     passed: bool
-    failures: list[Failure]
+    failures: list[Finding]
     setup: Setup | None
     prompts: int
     cases: int
@@ -129,14 +129,14 @@ def judge(
     failures = control_failures(repeat)
     if repeat.drafts.drafted or any(reply.drafts.drafted for reply in plain):
         hint = "One side must be plain, as from `graft serve --draft 0`."
-        failures.append(Failure("no-baseline", "no plain run: both sides drafted", hint))
+        failures.append(failed("no-baseline", "no plain run: both sides drafted", hint))
     for run in runs:
         if run.differences:
             message = (
                 f"{run.name}: {len(run.differences)} of {len(cases)} replies differ from plain"
             )
             hint = "Only graft's own build, with the invariant mode on, promises identical output."
-            failures.append(Failure("different", message, hint))
+            failures.append(failed("different", message, hint))
         if not repeat.empty:
             failures += _empty_output(run)
         # Lookup alone, which has the length 0, has no head that could be dead.
@@ -187,17 +187,17 @@ def compare(
     return Comparison(name, draft, identical, differences, empty, drafts, drafts.acceptance)
 
 
-def control_failures(control: Comparison) -> list[Failure]:
+def control_failures(control: Comparison) -> list[Finding]:
     failures = _empty_output(control)
     if control.differences:
         message = f"unrepeatable: {len(control.differences)} replies differ between two equal runs"
         hint = "Nothing can be said about drafting. Use one slot (-np 1) and no other clients."
-        failures.append(Failure("unrepeatable", message, hint))
+        failures.append(failed("unrepeatable", message, hint))
     return failures
 
 
-def _empty_output(run: Comparison) -> list[Failure]:
+def _empty_output(run: Comparison) -> list[Finding]:
     if not run.empty:
         return []
     message = f"empty output: {len(run.empty)} replies hold no answer, first {run.empty[0]}"
-    return [Failure("empty-output", message, "If thinking used up the reply, raise --tokens.")]
+    return [failed("empty-output", message, "If thinking used up the reply, raise --tokens.")]

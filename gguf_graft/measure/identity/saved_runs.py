@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gguf_graft.engine.fork import existing_build
 from gguf_graft.errors import InputError, OutputError, ServerError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding
 from gguf_graft.measure.bindings.library import Margin, replay_margin
-from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.drafting import Drafts, Reply
 from gguf_graft.measure.identity.comparison import (
     DEFAULT_PROMPTS,
     DEFAULT_TOKENS,
@@ -18,14 +18,13 @@ from gguf_graft.measure.identity.comparison import (
     control_failures,
     judge,
 )
-from gguf_graft.measure.transcripts import Case, Reply, check_size, make_cases, record
+from gguf_graft.measure.transcripts import Case, check_size, make_cases, record
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import Client
 from gguf_graft.serving.settings import serve_settings
 from gguf_graft.storage.documents import parse_json, read_document
-from gguf_graft.storage.plan import Plan
 from gguf_graft.storage.staging import check_target
-from gguf_graft.storage.writer import write
+from gguf_graft.storage.writer import write_bytes
 
 RUN_VERSION = 1
 
@@ -52,7 +51,7 @@ class SaveReport:
     saved: Path
     cases: int
     control: Comparison
-    failures: list[Failure]
+    failures: list[Finding]
     format_version: int = REPORT_VERSION
 
 
@@ -75,7 +74,7 @@ def save_run(
     replies = record(client, cases, "Identity, first run", observer)
     control = record(client, cases, "Identity, control", observer)
     run = SavedRun(RUN_VERSION, model, cases, replies, control)
-    write({path: Plan([json.dumps(asdict(run)).encode() + b"\n"])}, inputs=[], force=force)
+    write_bytes(path, json.dumps(asdict(run)).encode() + b"\n", force=force)
     repeat = compare("control", None, cases, replies, control)
     return SaveReport(path, len(cases), repeat, control_failures(repeat))
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from gguf_graft.errors import InputError, ServerError
-from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.drafting import SLACK, Drafts
 from gguf_graft.measure.samples import Sample, Spread
 from gguf_graft.measure.transcripts import padded_prompt
 from gguf_graft.serving.client import Client
 
-_SLACK = 16  # the context that a draft needs beyond the reply
 _TOO_SHORT = 16  # a reply of fewer tokens times nothing but its start
 
 
@@ -44,7 +43,7 @@ class DepthResult:
 
 
 def room_for(depth: int, tokens: int) -> int:
-    return depth + tokens + _SLACK
+    return depth + tokens + SLACK
 
 
 def check_depth(depth: int, tokens: int, ctx: int) -> None:

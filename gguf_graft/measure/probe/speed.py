@@ -6,7 +6,7 @@ from itertools import cycle, islice
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
-from gguf_graft.findings import REPORT_VERSION, Failure
+from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.probe.depth import (
     DepthResult,
@@ -17,7 +17,6 @@ from gguf_graft.measure.probe.depth import (
 )
 from gguf_graft.measure.prompts import PROBE_PROMPTS
 from gguf_graft.measure.samples import Sample, Spread, ask
-from gguf_graft.measure.transcripts import context_of
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Curve, Figure, Metric, Point
 from gguf_graft.results.subject import Setup
@@ -54,7 +53,7 @@ class PromptResult:
 @dataclass(frozen=True)
 class ProbeReport:
     passed: bool
-    failures: list[Failure]
+    failures: list[Finding]
     setup: Setup | None
     draft: int | None
     drafts: Drafts
@@ -192,7 +191,7 @@ def _measure(client: Client, work: Workload, label: str, observer: Observer) -> 
     total = len(work.depths) or len(work.texts) * work.runs
     observer.progress(label, 0, total)
     if work.depths:
-        check_depth(max(work.depths), work.tokens, context_of(client))
+        check_depth(max(work.depths), work.tokens, client.context())
     ask(client, next(iter(work.texts.values())), min(work.tokens, 64))  # the warm-up
     side = _Side()
     for depth in work.depths:
@@ -242,14 +241,14 @@ def _report(
     if empty:
         message = f"empty output: no answer to {', '.join(sorted(empty))}"
         hint = "If thinking used up the reply, raise --tokens."
-        failures.append(Failure("empty-output", message, hint))
+        failures.append(failed("empty-output", message, hint))
     # Lookup rightly drafts nothing where nothing repeats.
     only_looks_up = settings and settings.lookup and not settings.serving.draft
     if drafted.samples and not only_looks_up and (failure := drafts.failure()):
         failures.append(failure)
     if plain.drafts.drafted:
         hint = "Start the plain server with `graft serve --draft 0`."
-        failures.append(Failure("no-baseline", "the plain server drafts too", hint))
+        failures.append(failed("no-baseline", "the plain server drafts too", hint))
     prompts = [
         PromptResult(name, workload.texts[name], *sides, _speedup(*sides))
         for name in plain.prompts or drafted.prompts

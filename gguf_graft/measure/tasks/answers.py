@@ -17,8 +17,7 @@ from gguf_graft.format.plain import jsonable
 from gguf_graft.measure.tasks.problems import Problem
 from gguf_graft.results.subject import Subject
 from gguf_graft.storage.documents import parse_document
-from gguf_graft.storage.plan import Plan
-from gguf_graft.storage.writer import write
+from gguf_graft.storage.writer import write_bytes
 
 ANSWERS_VERSION = 1
 
@@ -129,7 +128,7 @@ def answer_log(path: Path, heading: Heading) -> Iterator[AnswerLog]:
     with lock:
         try:
             if not path.exists():
-                write({path: Plan([_line(heading)])}, inputs=[])
+                write_bytes(path, _line(heading))
             run = load_run(path)
             if changed := _change(run.heading, heading):
                 raise OutputError(

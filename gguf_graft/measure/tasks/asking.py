@@ -3,13 +3,14 @@
 import re
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gguf_graft.engine.builds import Build
-from gguf_graft.errors import GraftError, InputError, ServerError
+from gguf_graft.errors import InputError, ServerError
+from gguf_graft.measure.completions import STREAMED, complete, user
 from gguf_graft.measure.tasks.answers import (
     ANSWERS_VERSION,
     Answer,
@@ -120,34 +121,24 @@ def _request(client: Client, sampling: Sampling) -> dict[str, Any]:
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "top_k": sampling.top_k,
-        "stream": True,
-        "stream_options": {"include_usage": True},
+        "model": next(iter(client.models()), None),
+        **STREAMED,
     }
     if sampling.thinking is not None:
         request["chat_template_kwargs"] = {"enable_thinking": sampling.thinking}
-    with suppress(GraftError, LookupError, TypeError):
-        request["model"] = client.get("/v1/models")["data"][0]["id"]
-    with suppress(GraftError):
-        if client.get("/props"):  # llama-server: reuse would make an answer depend on the last
-            request["cache_prompt"] = False
+    if client.properties():  # llama-server: reuse would make an answer depend on the last
+        request["cache_prompt"] = False
     return {name: value for name, value in request.items() if value is not None}
 
 
 def _ask(client: Client, request: dict[str, Any], problem: Problem, sample: int) -> Answer:
     seed = zlib.crc32(f"{request['seed']} {problem.key} {sample}".encode()) >> 1
-    body = {**request, "seed": seed, "messages": [{"role": "user", "content": problem.prompt}]}
-    text, reasoning, finish_reason, tokens = "", "", None, None
     try:
-        for event in client.stream("/v1/chat/completions", body):
-            tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
-            for choice in event.get("choices") or []:
-                delta = choice.get("delta") or {}
-                text += delta.get("content") or ""
-                reasoning += delta.get("reasoning_content") or delta.get("reasoning") or ""
-                finish_reason = choice.get("finish_reason") or finish_reason
-        if not finish_reason:
+        found = complete(client, {**request, "seed": seed, "messages": [user(problem.prompt)]})
+        if not found.finish_reason:
             raise ServerError("the reply broke off", "See the server's log.")
     except ServerError as error:
         message = f"problem {problem.id}: {error.message}"
         raise ServerError(message, f"{error.hint} The same command resumes.") from error
-    return Answer(problem.id, sample, tokens, finish_reason, text, reasoning)
+    tokens = found.usage.get("completion_tokens")
+    return Answer(problem.id, sample, tokens, found.finish_reason, found.content, found.reasoning)

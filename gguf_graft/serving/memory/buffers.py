@@ -13,7 +13,6 @@ from gguf_graft.serving.memory.graphs import Pass, head_buffers, trunk_buffers
 from gguf_graft.serving.settings import ServeSettings
 from gguf_graft.storage import Model, Tensor, open_model
 
-MIB = 1 << 20
 CELL_STEP = 256
 
 _BATCH, _MICRO_BATCH, _HEAD_MICRO_BATCH = 2048, 512, 128

@@ -5,24 +5,22 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from gguf_graft.engine.backends import BACKENDS, best_backend
+from gguf_graft.engine.backends.cuda import USUAL_OVERHEAD
 from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
+from gguf_graft.host.machine import MIB, mib
 from gguf_graft.recipe.schema import CacheType
-from gguf_graft.serving.memory.buffers import CELL_STEP, MIB, Footprint, Part, Rules
+from gguf_graft.serving.memory.buffers import CELL_STEP, Footprint, Part, Rules
 from gguf_graft.serving.settings import ServeSettings
 
 FIT_VERSION = 1
 SHORTEST_CTX = 2048
 """A context that graft chooses is at least this long, or else the model does not fit."""
 
-# What a process holds on a card beside its buffers. docs/memory.md says where they come from.
-_CUDA_CONTEXT = 128 * MIB
-_CUDA_WORKSPACE = 192 * MIB
-_NEWER_WORKSPACE = 384 * MIB  # from Hopper on, where cuBLAS takes eight times the workspace
 _DOUBT_MARGIN = 256 * MIB
 _UNKNOWN_MARGIN = 1024 * MIB  # llama-server's own, within which it moves no layer to the CPU
 
-_AMPERE, _HOPPER = 80, 90
 _SMALLER_CACHES: dict[str, tuple[CacheType, ...]] = {"f16": ("q8_0", "q4_0"), "q8_0": ("q4_0",)}
 _UNMODELLED = (
     *("--device", "--override-tensor", "--cpu-moe", "--n-cpu-moe", "--no-kv-offload", "--rpc"),
@@ -91,10 +89,6 @@ class FitReport:
         return cause, f"No context fits. Free some memory, take a smaller file{spill}."
 
 
-def mib(size: int) -> str:
-    return f"{-(-size // MIB):,} MiB"
-
-
 def unmodelled(settings: ServeSettings) -> str | None:
     """What, in these settings, places memory in a way that `fit` does not follow."""
     if settings.rpc:
@@ -114,23 +108,21 @@ def find_budget(
 
     Without a build it is the one that `graft build-fork` would make.
     """
-    is_fork = bool(build.manifest and build.manifest.kind == "patched") if build else not stock
-    is_direct = is_fork and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
-    if vram is not None:
-        rules = Rules(True, is_direct, is_fork)
-        return Budget(vram, "given", rules, _CUDA_CONTEXT + _CUDA_WORKSPACE)
-    cards = [] if settings.kept_off_card else build.cards() if build else machine.cards()
+    is_fork = build.is_fork if build else not stock
+    if vram is not None:  # as of an RTX 30 or 40
+        is_direct = is_fork and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
+        return Budget(vram, "given", Rules(True, is_direct, is_fork), USUAL_OVERHEAD)
+    cards = [] if settings.kept_off_card else (build or best_backend()).cards()
     if not cards:
         return Budget(machine.usable_memory(), "free in host memory", Rules(False, False, is_fork))
-    generations = [int(name) for name in machine.card_architectures()] or [_AMPERE]
-    workspace = _NEWER_WORKSPACE if max(generations) >= _HOPPER else _CUDA_WORKSPACE
-    # A build reports what is free after it has made its CUDA context.
-    overhead = workspace + (0 if build else _CUDA_CONTEXT)
+    # A build names its devices after their back end. One that is not known is sized as the first.
+    named = (each for each in BACKENDS if cards[0].name.lower().startswith(each.name))
+    backend = next(named, BACKENDS[0]) if build else best_backend()
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
-        Rules(True, is_direct and min(generations) >= _AMPERE, is_fork),
-        overhead * len(cards),
+        Rules(True, is_fork and backend.attends_directly(), is_fork),
+        backend.overhead(started=build is not None) * len(cards),
         len(cards),
     )
 
