@@ -52,7 +52,8 @@ def parse_place(address: str) -> HubFile | None:
     if not (site or address.startswith("hf://")):
         return None
     link = f"https://hf.co{address[site.end() :]}" if site else ""
-    refusal = InputError(f"{display(address)} does not name a file on the Hub", _FORMS)
+    message = f"{display(address)} is not a repository, and does not name a file on the Hub"
+    refusal = InputError(message, _FORMS)
     try:
         uri = parse_hf_uri(link or address)
     except HfUriError:

@@ -128,7 +128,7 @@ def _postscript(text: str, postscript_marker: str) -> bool:
 
 
 def _bullets(text: str, num_bullets: int) -> bool:
-    return _count(r"^[^\S\n]*(?:-|\*[^*])", text) == num_bullets
+    return _count(r"^[^\S\n]*-", text) + _count(r"^[^\S\n]*\*[^*].*", text) == num_bullets
 
 
 def _constrained(text: str) -> bool:
