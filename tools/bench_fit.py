@@ -66,7 +66,7 @@ def buffer_lines(log: str) -> list[str]:
 def compare(settings: ServeSettings, build: Build) -> Row:
     """What `fit` expects beside what the server logs, in MiB."""
     rules = find_budget(settings, build).rules
-    parts = Footprint(settings).parts(settings, rules)
+    parts = Footprint(settings, build=build).parts(settings, rules)
     expected = {part.name: (part.card if rules.on_card else part.host) / MIB for part in parts}
     # A mapped file is logged whole, whatever is used of it, and repacked tensors once more.
     loading = ["--fit", "off", "-ngl", "999"] if rules.on_card else ["--load-mode", "none"]

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from gguf_graft.engine.builds import mode_variables
 from gguf_graft.errors import InputError
+from gguf_graft.serving.arguments import Arguments
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 
 _FILE_OPTIONS = ("-m", "-md", "--mmproj")
@@ -86,11 +87,11 @@ def launcher(settings: ServeSettings) -> bytes:
 
 def _options(settings: ServeSettings) -> list[str]:
     """Each with its value, as the shell must see it."""
-    *paired, last = settings.arguments()
     options = []
-    for name, value in zip(paired[::2], paired[1::2], strict=True):
-        word = _VARIABLES.get(name, shlex.quote(value))
+    for option in Arguments.parse(settings.arguments()).options:
+        name, *values = option.words
+        words = [_VARIABLES.get(name, shlex.quote(value)) for value in values]
         if name in _FILE_OPTIONS:
-            word = f'"$here"/{shlex.quote(Path(value).name)}'
-        options.append(f"{name} {word}")
-    return [*options, last]
+            words = [f'"$here"/{shlex.quote(Path(values[0]).name)}']
+        options.append(" ".join([name, *words]))
+    return options

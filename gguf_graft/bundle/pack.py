@@ -30,6 +30,7 @@ from gguf_graft.results.report import read_results, render
 from gguf_graft.results.subject import ModelFile, model_files
 from gguf_graft.serving.needs import check_build, needs_of
 from gguf_graft.serving.settings import ServeSettings
+from gguf_graft.serving.tunings import untuned
 from gguf_graft.storage import Location, open_model
 from gguf_graft.storage.assembly import Assembly, assembling
 from gguf_graft.storage.documents import encode_json, read_text
@@ -90,7 +91,7 @@ def pack(
         else:
             check_space(target.parent, size := sum(source.size for _, source in weights))
             made = build() if callable(build) else build or choose_build(observer=observer)
-            check_build(settings, made)
+            check_build(settings := untuned(settings, made), made)
             runtime = portable_runtime(made, observer)
             check_space(target.parent, size + sum(f.stat().st_size for f in runtime.files.values()))
             licensing.add_runtime(runtime)

@@ -55,7 +55,7 @@ DraftLengths = Annotated[
 Invariant = Annotated[
     bool,
     typer.Option(
-        "--invariant/--no-invariant", help="Give a token the same logits in any batch of up to 8."
+        "--invariant/--no-invariant", help="Give a token the same logits in any batch of up to 32."
     ),
 ]
 ServerPath = Annotated[
@@ -80,7 +80,9 @@ _LAUNCH: dict[str, object] = {
         typer.Argument(metavar="[-- ARGS]", help="More arguments for llama-server."),
     ],
     "ctx": _option(int, "N", "Context: 8192, or 64k.", parser=token_count),
-    "draft": _option(int, "N", "Tokens to draft at each step; 0 turns it off."),
+    "draft": _option(
+        int, "N", "Draft N tokens at each step; 0 for none. By default, as many as pay."
+    ),
     "draft_model": _option(
         str, "FILE", "Draft with this sidecar head, DFlash or EAGLE-3 drafter, or small model."
     ),

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gguf_graft.engine.backends import backend_of
 from gguf_graft.engine.backends.cpu import Backend, Target
+from gguf_graft.engine.patches import OWN_FILES
 from gguf_graft.engine.sources import Source
 from gguf_graft.engine.trees import sync_tree
 from gguf_graft.errors import InputError
@@ -103,6 +104,15 @@ class Build:
     @property
     def is_fork(self) -> bool:
         return self.manifest is not None and self.manifest.kind == "patched"
+
+    def has(self, file: str) -> bool:
+        """Whether it is the fork, of a release that has this source file of ours."""
+        return self.is_fork and bool(self.manifest and OWN_FILES + file in self.manifest.patches)
+
+    @property
+    def is_invariant(self) -> bool:
+        """Whether the mode covers all that it computes on, as it does not cover Metal."""
+        return self.is_fork and all(name.startswith(("CUDA", "BLAS")) for name in self.devices())
 
     @property
     def identity(self) -> str:

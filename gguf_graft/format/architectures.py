@@ -19,11 +19,13 @@ class Architecture:
     stock_unrotates: bool = False  # whether stock's head can share a rotated embedding table
     trainable: bool = False  # whether its head is a dense block, which `graft train` can make
     sketched: bool = False  # whether `fit` follows its graph step by step
+    long_drafts: bool = False  # whether graft's build checks and undoes 31 tokens exactly, cheaply
 
 
 _SHARED_TABLES = Architecture(own_tables=False)
 _SEVERAL_BLOCKS = Architecture(several_blocks=True)
-_SHARED_LAYOUT = Architecture(layout="shared", draft_vocabulary=True, trainable=True)
+_DENSE = Architecture(draft_vocabulary=True, trainable=True, long_drafts=True)
+_SHARED_LAYOUT = replace(_DENSE, layout="shared")
 _SKETCHED = replace(_SHARED_LAYOUT, sketched=True)
 
 # By `general.architecture`. A test compares this with the pinned source.
@@ -44,10 +46,8 @@ ARCHITECTURES = {
     "nemotron_h_moe": _SHARED_TABLES,
     "qwen2": _SKETCHED,
     "qwen3": _SKETCHED,
-    "qwen35": Architecture(
-        draft_vocabulary=True, stock_unrotates=True, trainable=True, sketched=True
-    ),
-    "qwen35moe": Architecture(),
+    "qwen35": replace(_DENSE, stock_unrotates=True, sketched=True),
+    "qwen35moe": Architecture(long_drafts=True),
     "qwen3moe": _SHARED_LAYOUT,
     "qwen3next": Architecture(),
     "qwen4exp": _SHARED_TABLES,
@@ -56,5 +56,9 @@ ARCHITECTURES = {
 }
 
 
+def known_of(architecture: str | None) -> Architecture:
+    return ARCHITECTURES.get(architecture or "", Architecture())
+
+
 def has_shared_layout(architecture: str | None) -> bool:
-    return ARCHITECTURES.get(architecture or "", Architecture()).layout == "shared"
+    return known_of(architecture).layout == "shared"

@@ -103,7 +103,7 @@ class Arguments:
 
     @property
     def drafts(self) -> bool:
-        return self.has("--spec-type", "--spec-draft-model", "--spec-draft-hf")
+        return self.has("--spec-type", "--spec-draft-model", "--spec-draft-hf", "--spec-auto")
 
     @property
     def simulates(self) -> bool:

@@ -18,7 +18,8 @@ from gguf_graft.storage.source import is_address
 
 LOOPBACK = "127.0.0.1"
 DEFAULT_PORT = 8899
-MAX_INVARIANT_DRAFT = 7
+MAX_INVARIANT_DRAFT = 31
+LONGEST_HEAD_DRAFT = 7  # that graft chooses: beyond it, hardly a token is accepted
 
 _MEASURING_CTX = 8192
 _DRAFTER_DRAFT = 3  # llama-server's own default
@@ -46,6 +47,9 @@ class ServeSettings:
     ctx_is_chosen: bool = False
     drafting_is_chosen: bool = False
     """These two mark what the user asked for, which `serve` does not choose for them."""
+    adaptive: bool = False
+    """The server chooses each round's draft. `serving.draft` and `lookup` are then its limits."""
+    architecture: str | None = None
 
     @cached_property
     def own(self) -> Arguments:
@@ -134,7 +138,7 @@ class ServeSettings:
     def plain(self) -> "ServeSettings":
         """The baseline: no drafting, also none that the user's own arguments ask for."""
         kept = self.own.without(lambda name: name.startswith("--spec-"))
-        return replace(self.with_draft(0), lookup=0, server_args=kept)
+        return replace(self.with_draft(0), lookup=0, adaptive=False, server_args=kept)
 
     def given(self, *names: str) -> str | None:
         """The value that the user's own arguments give to an option, by any of its names."""
@@ -160,18 +164,21 @@ class ServeSettings:
             "--top-k": serving.top_k,
             "--reasoning-effort": serving.reasoning_effort,
         }
-        kinds = ["ngram-simple"] if self.lookup else []
+        kinds = ["ngram-simple"] if self.lookup and not self.adaptive else []
         if serving.draft:
             kinds.append(self.drafter.spec_type if self.drafter else "draft-mtp")
         options["--spec-type"] = ",".join(kinds) or None
         if serving.draft:
             options["-md"] = self.drafter and self.drafter.location
             options |= {"--spec-draft-n-max": serving.draft, "-ctkd": keys, "-ctvd": values}
-        if self.lookup:  # the server never drafts fewer tokens than it matched
+        if self.adaptive:
+            options["--spec-lookup-n-max"] = self.lookup
+        elif self.lookup:  # the server never drafts fewer tokens than it matched
             options["--spec-ngram-simple-size-n"] = min(_LOOKUP_MATCH, self.lookup)
             options["--spec-ngram-simple-size-m"] = self.lookup
         pairs = [(name, str(value)) for name, value in options.items() if value is not None]
-        return [*(word for pair in pairs for word in pair), "--jinja", *self.server_args]
+        switches = [*["--spec-auto"] * self.adaptive, "--jinja"]
+        return [*(word for pair in pairs for word in pair), *switches, *self.server_args]
 
 
 def serve_settings(
@@ -245,6 +252,7 @@ def serve_settings(
         allow_no_key,
         ctx_is_chosen=ctx is not None or is_own_recipe,
         drafting_is_chosen=draft is not None or lookup is not None or is_own_recipe,
+        architecture=target.architecture,
     )
     if own.has("--ctx-size"):
         settings = replace(

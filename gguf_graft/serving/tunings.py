@@ -1,4 +1,4 @@
-"""What `tune` found, kept for one model on one card and build."""
+"""How to draft: by default, and as `tune` found for one model on one card and build."""
 
 import hashlib
 from contextlib import suppress
@@ -7,10 +7,11 @@ from pathlib import Path
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
+from gguf_graft.format.architectures import known_of
 from gguf_graft.host import cache, machine
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.drafters import Drafter
-from gguf_graft.serving.settings import ServeSettings
+from gguf_graft.serving.settings import LONGEST_HEAD_DRAFT, MAX_INVARIANT_DRAFT, ServeSettings
 from gguf_graft.storage import Location, open_model
 from gguf_graft.storage.documents import encode_json, parse_json, read_document
 from gguf_graft.storage.writer import write_bytes
@@ -18,6 +19,7 @@ from gguf_graft.storage.writer import write_bytes
 TUNING_VERSION = 1
 
 _SAMPLE = 256
+_ADAPTIVE = "common/speculative-auto.cpp"
 
 
 @dataclass(frozen=True)
@@ -27,20 +29,38 @@ class Drafting:
     draft: int = 0
     lookup: int = 0
     drafter: Drafter | None = None
+    adaptive: bool = False
 
     @classmethod
     def of(cls, settings: ServeSettings) -> "Drafting":
         draft = settings.serving.draft
-        return cls(draft, settings.lookup, settings.drafter if draft else None)
+        return cls(draft, settings.lookup, settings.drafter if draft else None, settings.adaptive)
 
     @property
     def name(self) -> str:
         source = self.drafter.kind if self.drafter else "head"
         words = [f"{source} {self.draft}"] * bool(self.draft)
-        return " + ".join(words + [f"lookup {self.lookup}"] * bool(self.lookup)) or "plain"
+        name = " + ".join(words + [f"lookup {self.lookup}"] * bool(self.lookup)) or "plain"
+        return f"adaptive, up to {name}" if self.adaptive else name
 
     def applied(self, settings: ServeSettings) -> ServeSettings:
-        return replace(settings, drafter=self.drafter, lookup=self.lookup).with_draft(self.draft)
+        chosen = replace(settings, drafter=self.drafter, lookup=self.lookup, adaptive=self.adaptive)
+        return chosen.with_draft(self.draft)
+
+
+def untuned(settings: ServeSettings, build: Build | None) -> ServeSettings:
+    """Unless the user chose the drafting, the server does, each round. None is today's fork.
+
+    Its choices follow the clock, so this is only for where they cannot change a token.
+    """
+    is_open = not (settings.drafting_is_chosen or settings.has_own_drafter or settings.drafter)
+    is_exact = settings.invariant and settings.slots == 1 and not settings.rpc
+    if not (is_open and is_exact and known_of(settings.architecture).long_drafts):
+        return settings
+    if build and not (build.has(_ADAPTIVE) and build.is_invariant):
+        return settings
+    draft = LONGEST_HEAD_DRAFT if settings.serving.draft else 0
+    return Drafting(draft, MAX_INVARIANT_DRAFT, adaptive=True).applied(settings)
 
 
 @dataclass(frozen=True)

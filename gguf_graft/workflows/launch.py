@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from gguf_graft.engine.builds import Build
+from gguf_graft.engine.fork import find_build
 from gguf_graft.errors import InputError
 from gguf_graft.findings import raise_first
 from gguf_graft.host import machine
@@ -17,7 +18,7 @@ from gguf_graft.serving.memory.fit import FitReport, find_budget, fit_request, u
 from gguf_graft.serving.needs import check_build
 from gguf_graft.serving.server import Server, address, api_key, start_server
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
-from gguf_graft.serving.tunings import recall
+from gguf_graft.serving.tunings import recall, untuned
 from gguf_graft.storage import Model
 
 # llama-server's defaults for what it keeps of old prompts in host memory.
@@ -47,25 +48,35 @@ def fit(
     if option := unmodelled(settings):
         raise InputError(f"fit cannot tell where {option} puts the memory", "Leave it out.")
     is_here = build and vram is None and settings.model.is_file()
-    choices = _choices(settings, build, observer) if build and is_here else []
-    footprint = Footprint(settings, opened)
-    return _first_fit(choices or [settings], footprint, build, vram=vram, stock=stock)[1]
+    tuned = _tuned(settings, build, observer) if build and is_here else []
+    choices = tuned or _defaults(settings, build, stock)
+    footprint = Footprint(settings, opened, build or (None if stock else find_build()))
+    return _first_fit(choices, footprint, build, vram=vram, stock=stock)[1]
 
 
 def plan_serving(
-    settings: ServeSettings, build: Build | None, *, sized: bool = True, observer: Observer = SILENT
+    settings: ServeSettings,
+    build: Build | None,
+    *,
+    sized: bool = True,
+    stock: bool = False,
+    observer: Observer = SILENT,
 ) -> ServePlan:
-    """The tuned drafting and the longest context that fit. What cannot fit is refused."""
+    """The best drafting and the longest context that fit. What cannot fit is refused.
+
+    Without a build, `stock` says which would be made.
+    """
     check_build(settings, build)
-    choices = _choices(settings, build, observer) if build else []
+    tuned = _tuned(settings, build, observer) if build else []
+    choices = tuned or _defaults(settings, build, stock)
     option = unmodelled(settings)
     if option and sized:
         observer.note(f"With {option}, graft does not check that the model fits in memory")
     if option or not sized:
-        return ServePlan((choices or [settings])[0], bool(choices), None)
+        return ServePlan(choices[0], bool(tuned), None)
 
-    footprint = Footprint(settings)
-    chosen, report = _first_fit(choices or [settings], footprint, build)
+    footprint = Footprint(settings, build=build)
+    chosen, report = _first_fit(choices, footprint, build)
     is_left_open = chosen.serving.gpu_layers is None and chosen.gpu_layers is None
     if not report.fits:
         cause, hint = report.refusal
@@ -79,7 +90,7 @@ def plan_serving(
     if report.fits:
         chosen = chosen.with_ctx(report.ctx)
     spare = machine.usable_memory() - sum(part.host for part in report.parts)
-    return ServePlan(_within_host(chosen, spare, footprint.state_size), bool(choices), report)
+    return ServePlan(_within_host(chosen, spare, footprint.state_size), bool(tuned), report)
 
 
 @contextmanager
@@ -108,10 +119,14 @@ def serve(
         yield server, drafts
 
 
-def _choices(settings: ServeSettings, build: Build, observer: Observer) -> list[ServeSettings]:
+def _tuned(settings: ServeSettings, build: Build, observer: Observer) -> list[ServeSettings]:
     if settings.drafting_is_chosen or settings.has_own_drafter:
         return []
     return [way.applied(settings) for way in recall(settings, build, observer)]
+
+
+def _defaults(settings: ServeSettings, build: Build | None, stock: bool) -> list[ServeSettings]:
+    return [settings] if stock and not build else [untuned(settings, build), settings]
 
 
 def _first_fit(

@@ -17,6 +17,7 @@ from gguf_graft.measure.tasks.scores import EvalReport
 from gguf_graft.measure.transcripts import check_size
 from gguf_graft.progress import Observer
 from gguf_graft.results.subject import Subject
+from gguf_graft.serving.tunings import untuned
 from gguf_graft.workflows.checking import check_model
 from gguf_graft.workflows.launch import plan_serving
 from gguf_graft.workflows.options import Launch, refuse
@@ -50,6 +51,7 @@ class Measuring:
             return report, partial(Subject.at, url, model=model)
         settings = self.launch.settings(self.target, self.observer).sized_for(work.tokens)
         settings, build = speed.with_room(settings, work), self.launch.build(self.observer)
+        settings = untuned(settings, build) if settings.has_head else settings
         report = speed.probe(settings, build, work, self.observer)
         return report, partial(Subject.of, settings, build)
 
@@ -89,6 +91,7 @@ class Measuring:
         settings = launch.settings(self.target, self.observer).sized_for(tokens)
         comparison.draft_variants(settings, drafts)
         build = launch.build(self.observer)
+        settings = settings if drafts else untuned(settings, build)
         report = comparison.check_identity(
             settings, build, drafts=drafts, prompts=prompts, tokens=tokens, observer=self.observer
         )

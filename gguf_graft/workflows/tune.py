@@ -15,12 +15,12 @@ from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Setup
 from gguf_graft.serving.server import start_server
-from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
-from gguf_graft.serving.tunings import Drafting, remember
+from gguf_graft.serving.settings import LONGEST_HEAD_DRAFT, MAX_INVARIANT_DRAFT, ServeSettings
+from gguf_graft.serving.tunings import Drafting, remember, untuned
 
 PROMPTS = (*PROBE_PROMPTS.values(), EDIT_PROMPT)
-LENGTHS = range(1, MAX_INVARIANT_DRAFT + 1)
-LOOKUPS = (3, MAX_INVARIANT_DRAFT)
+LENGTHS = range(1, LONGEST_HEAD_DRAFT + 1)
+LOOKUPS = (3, LONGEST_HEAD_DRAFT)
 
 _LEAST_GAIN = 0.03
 _MOST_NOISE = 0.2
@@ -70,7 +70,7 @@ class TuneReport:
 
 def candidates(settings: ServeSettings, lengths: Sequence[int] = LENGTHS) -> list[Drafting]:
     """Each drafter at each length, and lookup alone."""
-    if not set(lengths) <= set(LENGTHS):
+    if not all(0 < length <= MAX_INVARIANT_DRAFT for length in lengths):
         raise InputError(
             f"tune keeps drafts to {MAX_INVARIANT_DRAFT} tokens, where identity holds",
             f"Give --draft 1-{MAX_INVARIANT_DRAFT}, or a part of that.",
@@ -132,9 +132,10 @@ def tune(
     trials = [attempt(way) for way in ways]
     if drafted := [trial for trial in trials if trial.drafting.draft and trial.tokens_per_second]:
         leader = max(drafted, key=_median).drafting
-        # A lookup within the head's length needs no state beyond the head's snapshots.
-        lookups = sorted({max(leader.draft, 2), MAX_INVARIANT_DRAFT})
+        lookups = sorted({max(leader.draft, 2), LONGEST_HEAD_DRAFT})
         trials += [attempt(replace(leader, lookup=length)) for length in lookups]
+    if (default := untuned(settings, build)).adaptive:
+        trials.append(attempt(Drafting.of(default)))
     last = measure(Drafting(), "plain again")
 
     exact = build.is_fork and settings.invariant and not settings.simulated

@@ -28,7 +28,8 @@ ATTENTION = {
 CASES = (*PLAIN, *REPACKED, "Q8_0 large", *ATTENTION)
 VARIANTS = ("built", "avx2")
 MODE_OFF = "mode off"  # upstream's kernels
-WIDEST = 8
+WIDEST = 32
+WIDTHS = (*range(1, 10), 19, WIDEST)
 THREADS = (1, 2, 3)
 
 _F32, _F16 = 0, 1
@@ -85,7 +86,7 @@ class Ggml:
     def __init__(self, path):
         self.library = ctypes.CDLL(path)
         self.library.ggml_cpu_init()
-        self.context = self.call("init", Options(1 << 28, None, False))
+        self.context = self.call("init", Options(1 << 29, None, False))
 
     def call(self, name, *arguments, returns=c_void_p):
         """Pointers, sizes and enumerations all travel as 64-bit integers."""
@@ -156,7 +157,7 @@ def compare(ggml, operation, exact):
     whole = ggml.compute(operation(WIDEST), 1).reshape(exact.shape)
     differing = sum(
         ggml.compute(operation(width), threads).tobytes() != whole[-width:].tobytes()
-        for width in range(1, WIDEST + 1)
+        for width in WIDTHS
         for threads in THREADS
     )
     error = np.linalg.norm(whole - exact) / np.linalg.norm(exact)
@@ -187,7 +188,7 @@ def attention(ggml, key_size, value_size, heads, cache_heads):
     queries = rng.normal(0, 2, (heads, WIDEST, key_size)).astype(np.float32)
     keys = rng.normal(size=(cache_heads, cells, key_size)).astype(np.float16)
     values = rng.normal(size=(cache_heads, cells, value_size)).astype(np.float16)
-    seen = np.arange(cells) <= 444 + np.arange(WIDEST)[:, None]
+    seen = np.arange(cells) <= 420 + np.arange(WIDEST)[:, None]
     seen[::2] &= rng.random(cells) > 0.1
     mask = np.where(seen, rng.normal(size=seen.shape), -np.inf).astype(np.float16)
 

@@ -80,12 +80,24 @@ def test_it_is_within_2_percent_of_the_servers_buffers(fork, tmp_path, model, ch
     assert abs(compare(serve_settings(path, **choices), fork)["error"]) < 0.02
 
 
-@pytest.mark.parametrize("family", ["gemma3", "qwen3moe"])
-def test_so_is_the_heads_share_where_the_trunks_is_an_estimate(fork, tmp_path, family):
+@pytest.mark.parametrize("family", ["gemma3", "qwen3moe", "deepseek2", "nemotron_h_moe"])
+def test_so_it_is_where_the_engine_has_to_be_asked(fork, tmp_path, family):
     path = FAMILIES[family]().write(tmp_path / "model.gguf")
-    drafted, plain = (compare(serve_settings(path, draft=draft), fork) for draft in (3, 0))
-    expected, reported = (drafted[side] - plain[side] for side in ("fit_mib", "reported_mib"))
-    assert expected == pytest.approx(reported, rel=0.02)
+    settings = serve_settings(path, ctx=8192, server_args=["--rope-scale", "1"])
+    row = compare(settings, fork)
+    assert abs(row["error"]) < 0.02
+    guess = sum(part.host for part in Footprint(settings).parts(settings, row["rules"]))
+    assert guess / MIB != pytest.approx(row["reported_mib"], rel=0.02)
+
+
+def test_a_sliding_window_is_sized_for_another_card_too(fork, command, tmp_path):
+    path = FAMILIES["gemma3"]().write(tmp_path / "model.gguf")
+    request = ("fit", path, "--vram", "8G", "--ctx", "64k", "--json")
+    asked, guessed = (
+        command(*request, *more, "--", "--rope-scale", 1).json for more in ([], ["--stock"])
+    )
+    assert parts(asked)["cache"] < 0.51 * parts(guessed)["cache"]
+    assert "sliding-window" in guessed["doubts"][1] and not asked["doubts"]
 
 
 def test_so_it_is_at_the_27bs_widths_and_longest_context(fork, tmp_path):

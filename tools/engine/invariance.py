@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
-from gguf_graft.measure.bindings.numerics import check_numerics
+from gguf_graft.measure.bindings.numerics import DEFAULT_WIDTHS, WIDEST, check_numerics
 from gguf_graft.measure.identity.comparison import check_identity
 from gguf_graft.measure.prompts import filler
 from gguf_graft.serving.server import start_server
@@ -21,6 +21,8 @@ from tools.record import Report
 KINDS = ("PTQ1_0", "PQ2_0", "Q2_0", "F16", "Q8_0", "Q4_K_M")
 CACHES = ("f16", "q8_0", "q4_0")
 DRAFTS = range(1, MAX_INVARIANT_DRAFT + 1)
+# Kernels take columns 4 or 8 at a time: these fill their last tile, or only begin it.
+WIDTHS = (*DEFAULT_WIDTHS, 9, 16, 17, 24, 27, WIDEST)
 
 IDENTITY_CACHE = "q4_0"
 # On a CPU, stock's logits for Sapling as Q2_0 do not depend on the width, so those could not fail.
@@ -30,9 +32,16 @@ CPU_CONTROL = "Q4_K_M"
 PROMPT_LENGTHS = (3, 40, 513, 516, 517, 519, 524, 1030)
 
 
-def differing_rows(build: Build, model: Path, cache: str, depths: Sequence[int]) -> int:
-    """Rows of logits that differ from single steps, at widths 1 to 8, also after rollbacks."""
-    found = check_numerics(serve_settings(model, cache_type=cache), build, depths=depths, tokens=16)
+def differing_rows(
+    build: Build,
+    model: Path,
+    cache: str,
+    depths: Sequence[int],
+    widths: Sequence[int] = DEFAULT_WIDTHS,
+) -> int:
+    """Rows of logits that differ from single steps, also after rollbacks."""
+    settings = serve_settings(model, cache_type=cache)
+    found = check_numerics(settings, build, depths=depths, tokens=max(16, *widths), widths=widths)
     if any(failure.code == "unusable-logits" for failure in found.failures):
         raise RuntimeError(f"{model} gives unusable logits")
     if any(result.rollback is None for result in found.results if result.width > 1):
@@ -41,10 +50,12 @@ def differing_rows(build: Build, model: Path, cache: str, depths: Sequence[int])
     return sum(part.differing_rows for part in parts if part)
 
 
-def differing_prompts(build: Build, model: Path, cache: str = "q4_0") -> int:
+def differing_prompts(
+    build: Build, model: Path, cache: str = "q4_0", longest: int = MAX_INVARIANT_DRAFT
+) -> int:
     """Prompts after which the next token's probabilities depend on whether the head is in use."""
     answers = []
-    for draft in (0, MAX_INVARIANT_DRAFT):
+    for draft in (0, longest):
         with start_server(
             serve_settings(model, ctx=2048, draft=draft, cache_type=cache), build
         ) as server:
@@ -69,16 +80,21 @@ def measure(lab: Lab, report: Report) -> None:
     def check(
         label: str, build: Build, kinds: Sequence[str], caches: Sequence[str], target: str
     ) -> None:
+        widths = WIDTHS if build is lab.fork else DEFAULT_WIDTHS
         for shape, (model_of, depths) in shapes.items():
             models = [model_of(kind) for kind in kinds]
             thorough = on_gpu or model_of == lab.sapling  # otherwise each cache with some weights
             cases = list(product(models, caches) if thorough else zip(models, cycle(caches)))
             with ThreadPoolExecutor(min(6, machine.usable_cores()) if on_gpu else 1) as pool:
-                jobs = [pool.submit(differing_rows, build, *case, depths) for case in cases]
+                jobs = [pool.submit(differing_rows, build, *case, depths, widths) for case in cases]
             counts = {
                 f"{m.stem}, {c}": job.result() for (m, c), job in zip(cases, jobs, strict=True)
             }
-            report.samples[f"{label}, {shape}"] = {"depths": depths, "differing_rows": counts}
+            report.samples[f"{label}, {shape}"] = {
+                "depths": depths,
+                "widths": list(widths),
+                "differing_rows": counts,
+            }
             report.add(f"{label}, {shape}: differing rows", sum(counts.values()), target)
 
     check("fork", lab.fork, KINDS, CACHES, "== 0")
@@ -89,7 +105,7 @@ def measure(lab: Lab, report: Report) -> None:
 
     models = [lab.sapling_graft("PTQ1_0"), lab.sapling_graft("Q4_K_M")]
     models += [lab.slice("PTQ1_0"), lab.slice("Q4_K_M")] if on_gpu else []
-    changed = sum(differing_prompts(lab.fork, model) for model in models)
+    changed = sum(differing_prompts(lab.fork, model, longest=WIDEST - 1) for model in models)
     report.add("fork: prompts whose state the head changes", changed, "== 0")
     changed = differing_prompts(lab.stock, lab.sapling_graft("Q4_K_M"), "f16")
     report.add("stock: prompts whose state the head changes", changed)

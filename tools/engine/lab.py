@@ -4,6 +4,7 @@ import dataclasses
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from gguf_graft import assets, merge
 from gguf_graft.engine.builds import Build
 from tools.engine.blocks import write_blocks
 from tools.sapling.export import PLAIN, ROTATED, write_random
-from tools.sapling.shapes import BONSAI_2, Shape
+from tools.sapling.shapes import BONSAI_2, BONSAI_2_5, Shape
 
 ROOT = Path(__file__).resolve().parents[2]
 SLICE = dataclasses.replace(BONSAI_2, blocks=4, vocab=4096)
@@ -69,8 +70,13 @@ class Lab:
         return self._random(f"slice-{kind}", kind, SLICE)
 
     def full(self, kind: str) -> Path:
-        """The 27B's shape, with a lean head."""
-        return self._random(f"27b-{kind}", kind, BONSAI_2)
+        """Bonsai 2.5's shape, with its head."""
+        return self._random(f"27b-2.5-{kind}", kind, BONSAI_2_5)
+
+    def full_pair(self) -> list[Path]:
+        """The same weights for stock and for the fork."""
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(self.full, ("Q2_0", "PTQ1_0")))
 
     def exact_slice(self) -> Path:
         """The ternary slice's own weights as F32, which need no rounding of activations."""

@@ -1,8 +1,13 @@
 """SmolLM2 with the head that graft trained: real weights, and prompts that the head never saw."""
 
+import glob
+import heapq
+import inspect
+import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from gguf_graft import strip
@@ -14,6 +19,7 @@ from gguf_graft.measure.transcripts import padded_prompt
 from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
+from gguf_graft.serving.tunings import untuned
 from gguf_graft.workflows.recipe import RecipeRun
 from tools.engine.lab import Lab
 from tools.record import Report
@@ -78,13 +84,14 @@ def _after(client: Client, question: str, length: int) -> Drafts:
 
 
 def served(lab: Lab, report: Report) -> None:
-    """Three servers take each prompt in turn, so that a busy moment slows them alike."""
+    """The servers take each prompt in turn, so that a busy moment slows them alike."""
     model, trunk, on_card = graft(lab), lab.folder / "smollm2-trunk.gguf", bool(lab.fork.devices())
     strip(model, trunk, force=True)
     contenders = {
         "stock, plain": (replace(_settings(trunk), invariant=False), lab.stock),
         "fork, plain": (_settings(model, 0), lab.fork),
-        "fork, drafting": (_settings(model), lab.fork),
+        "fork, 3 drafts": (_settings(model, 3), lab.fork),
+        "fork, drafting": (untuned(_settings(model), lab.fork), lab.fork),
     }
     prompts = questions()[: 24 if on_card else 8]
     with ExitStack() as stack:
@@ -99,14 +106,51 @@ def served(lab: Lab, report: Report) -> None:
                 report.add(f"{mode}, {name}: tok/s", rates[name])
                 each = [round(sample.tokens_per_second or 0, 1) for sample in samples]
                 report.samples[f"{mode}, {name}, tok/s"] = each
-            drafts = [sample.drafts for sample in replies["fork, drafting"]]
-            length = contenders["fork, drafting"][0].serving.draft
-            report.add(
-                f"{mode}: tokens a round of {length} drafts", _tokens_a_round(drafts, length)
-            )
+            drafts = [sample.drafts for sample in replies["fork, 3 drafts"]]
+            report.add(f"{mode}: tokens a round of 3 drafts", _tokens_a_round(drafts))
             ratio = rates["fork, drafting"] / rates["stock, plain"]
             target = None if how is GREEDY else SPEED_TARGETS[on_card]
             report.add(f"{mode}: times stock's plain decoding", ratio, target)
+
+
+def lookup(lab: Lab, report: Report) -> None:
+    """What long drafts from the prompt gain where a reply repeats it, and cost where not."""
+    model, on_card = graft(lab), bool(lab.fork.devices())
+    default = untuned(_settings(model), lab.fork)
+    contenders = {
+        "plain": default.plain(),
+        "head alone": replace(default, lookup=0),
+        "both": default,
+    }
+    files = [inspect.getsource(each) for each in (textwrap.dedent, heapq.nsmallest, glob.glob)]
+    with ExitStack() as stack:
+        clients = {
+            name: stack.enter_context(start_server(settings, lab.fork)).client
+            for name, settings in contenders.items()
+        }
+        _in_turn(clients, questions()[-2:], GREEDY)
+        ordinary = _in_turn(clients, questions()[: 24 if on_card else 6], {"seed": 1})
+        copies: dict[str, list[Sample]] = {name: [] for name in clients}
+        for file, (name, client) in product(files, clients.items()):
+            copies[name].append(_repeated(client, file))
+    rates = {name: _rate(samples) for name, samples in copies.items()}
+    for name, rate in rates.items():
+        report.add(f"repeating a file, {name}: tok/s", rate)
+    report.samples["replies"] = [sample.text for sample in copies["both"]]
+    report.add(
+        "repeating a file: times plain", rates["both"] / rates["plain"], ">= 2" if on_card else None
+    )
+    loss = 1 - _rate(ordinary["both"]) / _rate(ordinary["head alone"])
+    report.add("ordinary replies: loss to lookup, %", 100 * loss, "<= 2")
+
+
+def _repeated(client: Client, file: str) -> Sample:
+    """The reply is begun for it, since so small a model seldom does as it is asked."""
+    asked = client.render(f"Write out this file again, unchanged:\n```python\n{file}```")
+    request = {"prompt": f"{asked}```python\n{file[:40]}", "n_predict": REPLY, "temperature": 0}
+    answer = client.post("/completion", request, "timings")
+    rate, drafts = answer["timings"]["predicted_per_second"], Drafts.from_timings(answer["timings"])
+    return Sample(answer["content"], None, rate, None, drafts)
 
 
 def _in_turn(
@@ -126,7 +170,7 @@ def _rate(samples: Sequence[Sample]) -> float:
 
 def identity(lab: Lab, report: Report) -> None:
     """Every fifth prompt is padded to cross a boundary of the cache or of a batch."""
-    settings = _settings(graft(lab)).with_ctx(640)
+    settings = untuned(_settings(graft(lab)).with_ctx(640), lab.fork)
     found = check_identity(settings, lab.fork, prompts=PROMPTS, tokens=64)
     [run] = found.drafted
     report.add("replies compared, greedy and seeded", found.cases, f"== {2 * PROMPTS}")

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,15 +10,11 @@ from gguf_graft.host import machine
 from gguf_graft.measure.bindings.numerics import check_numerics
 from gguf_graft.results.files import Curve, Point, make_result
 from gguf_graft.results.subject import Subject
-from gguf_graft.serving.client import Client
-from gguf_graft.serving.server import start_server
-from gguf_graft.serving.settings import ServeSettings, serve_settings
-from tools.engine.lab import Lab, made_up_prompt, run_tool
+from gguf_graft.serving.settings import serve_settings
+from tools.engine.lab import Lab, run_tool
+from tools.engine.small_card import small_card
 from tools.record import Report
 
-SIMULATED_ACCEPTANCE = 0.7
-DRAFTS = range(6)
-PROMPT = 4096
 DEPTHS = "0,8192,32768,120000"
 FLAGS = ("-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0")
 LEGENDS = {"stock": "stock, Q2_0", "fork": "graft, PTQ1_0"}
@@ -28,9 +23,7 @@ Curves = list[Curve]
 
 
 def contenders(lab: Lab) -> Iterator[tuple[str, Build, Path]]:
-    with ThreadPoolExecutor() as pool:
-        models = list(pool.map(lab.full, ("Q2_0", "PTQ1_0")))
-    return zip(("stock", "fork"), (lab.stock, lab.fork), models, strict=True)
+    return zip(("stock", "fork"), (lab.stock, lab.fork), lab.full_pair(), strict=True)
 
 
 def chart(report: Report, kind: str, label: str, build: Build, model: Path, curves: Curves) -> None:
@@ -76,7 +69,8 @@ def single_stream(lab: Lab, report: Report) -> None:
     for label, build, model in contenders(lab):
         found[label] = bench(build, model, "-p", 512, "-n", 128, "-r", 3, "-d", DEPTHS)
         chart(report, "speed", label, build, model, found[label])
-    targets = {"decode at 0": ">= 1.5", "decode at 120,000": ">= 2.5", "prefill at 0": ">= 1"}
+    targets = {"decode at 0": ">= 1.5", "decode at 120,000": ">= 2.5"}
+    targets |= {f"prefill at {depth:,}": ">= 1.6" for depth in (0, 32768, 120000)}
     compare(report, found, targets)
 
 
@@ -92,44 +86,17 @@ def batches(lab: Lab, report: Report) -> None:
                 name = f"batch of {result.width} at {result.depth:,}, {label}"
                 report.add(f"{name}: single steps", result.cost, targets.get(result.width))
                 if result.drafting_cost:
-                    report.add(f"{name}, keeping snapshots: single steps", result.drafting_cost)
+                    report.add(f"{name}, with rollbacks: single steps", result.drafting_cost)
         differing = sum(not result.identical for result in found.results)
         report.add(f"{label}: widths that differ", differing, "== 0" if targets else ">= 1")
 
 
-def served(lab: Lab, report: Report) -> None:
-    best = {}
-    for label, build, model in contenders(lab):
-        rates = {}
-        for draft in DRAFTS:
-            with start_server(_simulating(model, draft), build) as server:
-                rates[draft] = _rate(server.client, "predicted", 250, "Explain")
-                if draft <= 1:
-                    name = f"served, {label}, {'with' if draft else 'without'} the head"
-                    rate = _rate(server.client, "prompt", 1, made_up_prompt(PROMPT))
-                    report.add(f"{name}: prompt of {PROMPT:,}, tok/s", rate)
-        report.samples[f"served, {label}, tok/s by draft length"] = rates
-        draft = max(rates, key=rates.__getitem__)
-        best[label] = rates[draft]
-        report.add(f"served, {label}, plain: tok/s", rates[0])
-        report.add(
-            f"served, {label}, simulated acceptance, best (draft {draft}): tok/s", best[label]
-        )
-    report.add("served, simulated acceptance: times stock", best["fork"] / best["stock"], ">= 1.8")
-
-
-def _simulating(model: Path, draft: int) -> ServeSettings:
-    rates = ",".join(f"{SIMULATED_ACCEPTANCE ** (i + 1):.6g}" for i in range(draft))
-    simulate = ["--spec-synth-rates", rates] if draft else []
-    return serve_settings(model, ctx=8192, draft=draft, cache_type="q4_0", server_args=simulate)
-
-
-def _rate(client: Client, part: str, reply: int, prompt: str | list[int]) -> float:
-    """Tokens a second in the `prompt` or `predicted` part of two requests, after a warm-up."""
-    request = {"prompt": prompt, "ignore_eos": True, "cache_prompt": False}
-    _, *timings = (
-        client.post("/completion", {**request, "n_predict": count, "seed": seed})["timings"]
-        for seed, count in enumerate((min(16, reply), reply, reply))
-    )
-    tokens, ms = (sum(one[f"{part}_{unit}"] for one in timings) for unit in ("n", "ms"))
-    return float(1000 * tokens / ms)
+def wide_batches(lab: Lab, report: Report) -> None:
+    """On 24 multiprocessors, with rollbacks, as a server verifies a long draft."""
+    settings = serve_settings(lab.full("PTQ1_0"), cache_type="q4_0")
+    with small_card(lab):
+        found = check_numerics(settings, lab.fork, depths=[0], tokens=192, widths=[4, 8, 16, 32])
+    for result in found.results[1:]:
+        target = {16: "<= 1.5", 32: "<= 2.5"}.get(result.width)
+        report.add(f"a verify of {result.width}, in steps", result.drafting_cost or 0, target)
+    report.add("widths that differ", sum(not result.identical for result in found.results), "== 0")

@@ -3,7 +3,9 @@
 import threading
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from gguf_graft import assets, merge
@@ -20,20 +22,22 @@ from tools.engine.lab import Lab
 from tools.record import Report
 from tools.sapling.export import write_random
 
-PROMPTS, REPLY = 100, 128
+PROMPTS, SEEDS, REPLY = 100, 4, 128
+ON_CPU = ("--device", "none", "--threads", "1")  # as quick, at this size
 PHASES = {"1/3": "writing", "2/3": "learning", "3/3": "scoring"}
 
 
 def tuning(lab: Lab, report: Report) -> None:
     head = lab.folder / "sapling-tuned.gguf"
-    options = TrainOptions(tokens=1_500_000)
+    options = TrainOptions(tokens=3_000_000)
     done = train(
         assets.SAPLING_TRUNK, head, options, start=assets.SAPLING_DONOR, build=lab.fork, force=True
     )
     assert done
     report.add("tokens learnt from", done.tokens)
     report.add("seconds", done.seconds)
-    before, after = _acceptance(lab, assets.SAPLING_DONOR), _acceptance(lab, head)
+    with ThreadPoolExecutor() as pool:
+        before, after = pool.map(partial(_acceptance, lab), (assets.SAPLING_DONOR, head))
     report.add("the donor's head: drafts accepted, sampling on, %", before)
     report.add("the tuned head: drafts accepted, sampling on, %", after)
     report.add("gain, points", after - before, ">= 8")
@@ -41,10 +45,12 @@ def tuning(lab: Lab, report: Report) -> None:
 
 def _acceptance(lab: Lab, head: Path) -> float:
     """With the settings of Sapling's recipe: one draft, at temperature 1."""
-    graft = lab.folder / "sapling-with-head.gguf"
+    graft = lab.folder / f"with-{head.name}"
     merge(assets.SAPLING_TRUNK, head, graft, force=True)
-    with start_server(serve_settings(graft, recipe="sapling"), lab.fork) as server:
-        asked = enumerate(questions()[:PROMPTS], 1)
+    with start_server(
+        serve_settings(graft, recipe="sapling", server_args=ON_CPU), lab.fork
+    ) as server:
+        asked = enumerate(questions()[:PROMPTS] * SEEDS, 1)
         replies = [ask(server.client, prompt, REPLY, {"seed": seed}) for seed, prompt in asked]
     return 100 * (Drafts.total(reply.drafts for reply in replies).acceptance or 0)
 

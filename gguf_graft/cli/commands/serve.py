@@ -78,7 +78,9 @@ def serve(
         build = launch.build(watcher) if starts else launch.existing_build()
         if build is None and manager:
             raise InputError("there is no build for it to name", "Run `graft build-fork` first.")
-        plan = graft.plan_serving(settings, build, sized=not no_fit, observer=watcher)
+        plan = graft.plan_serving(
+            settings, build, sized=not no_fit, stock=launch.stock, observer=watcher
+        )
         settings = plan.settings
         facts = {
             "model": settings.model,
@@ -86,6 +88,7 @@ def serve(
             "settings": settings.serving,
             "drafter": settings.drafter,
             "lookup": settings.lookup,
+            "adaptive": settings.adaptive,
             "tuned": plan.tuned,
             "fit": plan.fit,
         }
@@ -139,7 +142,7 @@ def _rows(plan: graft.ServePlan, ctx: int, drafts: Drafts | None) -> list[tuple[
         drafting = "off" if settings.has_head or plan.tuned else "off: the model has no head"
     if plan.tuned:
         drafting += ", as tuned"
-    elif settings.drafts and not settings.drafting_is_chosen:
+    elif settings.drafts and not (settings.drafting_is_chosen or settings.adaptive):
         drafting += ", not tuned"
     if drafts:
         drafting += f"; {drafts.accepted} of {drafts.drafted} accepted in a trial"

@@ -36,19 +36,20 @@ def margin(engine: Engine, prompt: list[int], shared: list[int], plain: int, oth
     }
 
 
-def numerics(engine: Engine, depths: list[int], count: int) -> Events:
-    """For each depth: one event a width, then one a width for decoding with rollbacks."""
+def numerics(engine: Engine, depths: list[int], count: int, widths: list[int]) -> Events:
+    """For each depth: one event a width, from 1 up, then one a width with rollbacks."""
+    widest = widths[-1]
     text = engine.tokenize(filler(0, 400))
     for depth in depths:
-        tokens = list(islice(cycle(text), depth + count + MAX_WIDTH))
+        tokens = list(islice(cycle(text), depth + count + widest))
         prompt, rest = tokens[:depth], tokens[depth:]
         # The reference is decoded as by a plain server, which keeps no snapshots.
-        with engine.sequence(len(tokens) + MAX_WIDTH) as decoder:
+        with engine.sequence(len(tokens) + widest, outputs=widest) as decoder:
             decoder.prefill(prompt)
             decoder.mark()
             reference, _ = _in_batches(decoder, rest, count, 1)
             usable = bool(np.isfinite(reference).all() and np.ptp(reference, axis=1).all())
-            for width in range(1, MAX_WIDTH + 1):
+            for width in widths:
                 differences, seconds = [], []
                 for index in range(_PASSES):
                     decoder.return_to_mark()
@@ -62,10 +63,10 @@ def numerics(engine: Engine, depths: list[int], count: int) -> Events:
                     "batch": asdict(max(differences, key=lambda found: found.differing_bits)),
                     "ms": statistics.median(seconds) * 1000,
                 }
-        with engine.sequence(len(tokens) + MAX_WIDTH, snapshots=MAX_WIDTH - 1) as decoder:
+        with engine.sequence(len(tokens) + widest, snapshots=widest - 1, outputs=widest) as decoder:
             decoder.prefill(prompt)
             decoder.mark()
-            for width in range(2, MAX_WIDTH + 1):
+            for width in widths[1:]:
                 decoder.return_to_mark()
                 event: dict[str, Any] = {"depth": depth, "width": width, "rollback": None}
                 if kept := _with_rollbacks(decoder, rest[:count], width, engine.vocab_size):

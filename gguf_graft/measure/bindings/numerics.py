@@ -11,11 +11,13 @@ from gguf_graft.measure.bindings.library import CHILD, run_job
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Curve, Figure, Point
 from gguf_graft.results.subject import Setup
-from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
+from gguf_graft.serving.settings import ServeSettings
 
 # From 243 and 1011, batches of every width straddle a multiple of 256, where the cache is padded.
 DEFAULT_DEPTHS = (0, 243, 1011)
 DEFAULT_TOKENS = 32
+DEFAULT_WIDTHS = range(1, 9)  # what every release of the fork promises
+WIDEST = 32  # what this one does
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,14 @@ def check_numerics(
     *,
     depths: Sequence[int] = DEFAULT_DEPTHS,
     tokens: int = DEFAULT_TOKENS,
+    widths: Sequence[int] = DEFAULT_WIDTHS,
     observer: Observer = SILENT,
 ) -> NumericsReport:
-    """Decode the same `tokens` tokens at widths 1 to 8, after each of `depths` tokens."""
-    widest = MAX_INVARIANT_DRAFT + 1
+    """Decode the same `tokens` tokens at width 1 and at `widths`, after each of `depths` tokens."""
+    widths = sorted({1, *widths})
+    widest = widths[-1]
+    if widths[0] < 1 or widest > WIDEST:
+        raise InputError("no build promises that width", f"Give widths from 1 to {WIDEST}.")
     if tokens < widest:
         raise InputError(f"{tokens} tokens do not fill a batch", f"Give --tokens {widest} or more.")
     if not depths or min(depths) < 0:
@@ -74,9 +80,10 @@ def check_numerics(
     depths = list(dict.fromkeys(depths))
     results: dict[tuple[int, int], WidthResult] = {}
     usable = True
-    total = len(depths) * (2 * widest - 1)
+    total = len(depths) * (2 * len(widths) - 1)
     observer.progress("Decoding", 0, total)
-    events = run_job(settings, build, f"{CHILD}:numerics", {"depths": depths, "count": tokens})
+    arguments = {"depths": depths, "count": tokens, "widths": widths}
+    events = run_job(settings, build, f"{CHILD}:numerics", arguments)
     for done, event in enumerate(events, 1):
         observer.progress("Decoding", done, total)
         place = depth, width = event["depth"], event["width"]
@@ -107,5 +114,7 @@ def _failures(results: Sequence[WidthResult], usable: bool) -> list[Finding]:
     elif differing:
         message = f"logits differ from single steps at width {', '.join(map(str, differing))}"
         hint = "Only graft's own build, with the invariant mode on, promises identical logits."
+        if differing[0] not in DEFAULT_WIDTHS:
+            hint += f" Earlier builds promise them only to width {DEFAULT_WIDTHS[-1]}."
         failures.append(failed("different", message, hint))
     return failures

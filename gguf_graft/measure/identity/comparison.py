@@ -96,15 +96,18 @@ def check_identity(
         plain = record(server.client, cases, "Identity, plain", observer)
     control = served(settings.plain(), "Identity, control")
     drafted: dict[int | None, list[Reply]] = {
-        length: served(variant, f"Identity, draft {length}") for length, variant in variants.items()
+        length: served(variant, f"Identity, draft {length or 'as chosen'}")
+        for length, variant in variants.items()
     }
     replay = partial(replay_margin, settings, build)
     return judge(cases, plain, control, drafted, replay, Setup.of(settings, build))
 
 
-def draft_variants(settings: ServeSettings, drafts: Sequence[int]) -> dict[int, ServeSettings]:
+def draft_variants(
+    settings: ServeSettings, drafts: Sequence[int]
+) -> dict[int | None, ServeSettings]:
     if settings.lookup and not drafts:
-        return {settings.serving.draft: settings}
+        return {None if settings.adaptive else settings.serving.draft: settings}
     if 0 in drafts and not settings.lookup:
         raise InputError("a draft of 0 tokens is the plain run", "Give --draft 1 or more.")
     return {

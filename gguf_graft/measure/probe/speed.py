@@ -263,7 +263,7 @@ def _report(
         passed=not failures,
         failures=failures,
         setup=setup,
-        draft=settings.serving.draft if settings else None,
+        draft=settings.serving.draft if settings and not settings.adaptive else None,
         drafts=drafts,
         acceptance=drafts.acceptance,
         simulated=bool(settings and settings.simulated),

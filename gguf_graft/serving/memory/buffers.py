@@ -4,10 +4,12 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
-from gguf_graft.format.architectures import ARCHITECTURES
+from gguf_graft.format.architectures import known_of
 from gguf_graft.format.header import padded
 from gguf_graft.format.types import BY_NAME
+from gguf_graft.serving.memory.asking import SOURCE_FILE, Answer, Sizes, ask_engine
 from gguf_graft.serving.memory.geometry import OUTPUT, TABLE, Block, Geometry
 from gguf_graft.serving.memory.graphs import Pass, head_buffers, trunk_buffers
 from gguf_graft.serving.settings import ServeSettings
@@ -17,6 +19,7 @@ CELL_STEP = 256
 
 _BATCH, _MICRO_BATCH, _HEAD_MICRO_BATCH = 2048, 512, 128
 _ALIGNMENT = 128
+_STATES = ("recurrent state", "state snapshots", "state record")
 _CUDA_ROW = 512  # CUDA pads a quantised matrix so that kernels may read whole rows of this length
 
 
@@ -36,13 +39,24 @@ class Rules:
     """graft's fork, on Ampere and later."""
     patched: bool = True
     """graft's fork, which gives a model's own head a small micro-batch."""
+    replays: bool = True
+    """graft's fork, since it undoes a delta net's tokens by replay, and drafts in one graph."""
 
 
 class Footprint:
     """A model's headers, read once, to be sized under many settings."""
 
-    def __init__(self, settings: ServeSettings, opened: Mapping[str, Model] | None = None) -> None:
+    def __init__(
+        self,
+        settings: ServeSettings,
+        opened: Mapping[str, Model] | None = None,
+        build: Build | None = None,
+    ) -> None:
+        """`build` is asked about an architecture that has no sketch, if it can be."""
         self._opened = dict(opened or {})
+        can_ask = build and build.has(SOURCE_FILE) and settings.model.is_file()
+        self._settings, self._build = settings, build if can_ask else None
+        self._answers: dict[tuple[str, ...], Answer | None] = {}
         self.target = Geometry(
             next(iter(self._opened.values()), None) or open_model(settings.model)
         )
@@ -52,13 +66,26 @@ class Footprint:
             self._opened[location] = open_model(location)
         return self._opened[location]
 
+    def _answer(self, settings: ServeSettings) -> Answer | None:
+        if self._is_sketched or self._build is None:
+            return None
+        if (key := tuple(settings.with_ctx(1).arguments())) not in self._answers:
+            longest = (self.target.trained_ctx or settings.serving.ctx) * settings.streams
+            asked = settings.with_ctx(self._settings.serving.ctx)
+            self._answers[key] = ask_engine(asked, self._build, longest)
+        return self._answers[key]
+
     @property
     def is_known(self) -> bool:
+        """Whether the sizes are more than a guess."""
+        return self._is_sketched or self._answer(self._settings) is not None
+
+    @property
+    def _is_sketched(self) -> bool:
         """Whether the rules were written for this architecture, and do not just stand in."""
         unusual = ("expert_count", "attention.sliding_window")
         is_plain = not any(map(self.target.number, unusual))
-        rules = ARCHITECTURES.get(self.target.model.architecture or "")
-        return is_plain and bool(rules and rules.sketched)
+        return is_plain and known_of(self.target.model.architecture).sketched
 
     @property
     def state_size(self) -> int:
@@ -70,7 +97,7 @@ class Footprint:
         architecture = self.target.model.architecture
         if not self.is_known:
             found.append(f"the graph of {architecture} is approximated by a plain decoder's")
-        if self.target.number("attention.sliding_window"):
+        if not self.is_known and self.target.number("attention.sliding_window"):
             found.append("sliding-window blocks are counted with a whole cache, which is too much")
         if settings.serving.draft and settings.drafter and settings.drafter.kind != "sidecar":
             found.append("the drafter's graph is approximated by a plain decoder's")
@@ -97,12 +124,15 @@ class Footprint:
 
         kind = (settings.drafter.kind if settings.drafter else "head") if draft else None
         batch = min(settings.serving.ctx, settings.own.count("--batch-size") or _BATCH)
+        replays = rules.replays and target.can_replay
+        undone = 0 if kind in (None, "model") else draft
         run = Pass(
             cells=padded(padded(settings.serving.ctx, CELL_STEP) // settings.streams, CELL_STEP),
             tokens=min(batch, settings.own.count("--ubatch-size") or _MICRO_BATCH),
             outputs=slots * (1 + max(draft, settings.lookup)),
             cache_types=settings.cache_types,
-            snapshots=0 if kind in (None, "model") else draft,
+            snapshots=max(draft, settings.lookup) if settings.adaptive else undone,
+            replays=replays,
             on_card=rules.on_card,
             direct_attention=rules.direct_attention,
             keeps_all_rows=settings.invariant or kind in ("head", "sidecar"),
@@ -120,7 +150,8 @@ class Footprint:
             by_block("cache", lambda blocks: _cache(target, blocks, run)),
             by_block("recurrent state", lambda blocks: slots * _state(target, blocks)),
             by_block(
-                "state snapshots", lambda blocks: slots * run.snapshots * _state(target, blocks)
+                "state record" if replays else "state snapshots",
+                lambda blocks: slots * run.snapshots * _state(target, blocks, recorded=replays),
             ),
             Part("compute", card, host),
             Part("logits", 0, 4 * target.vocabulary * slots * (2 if kind else 1)),
@@ -156,7 +187,23 @@ class Footprint:
             size = _stored(projector.tensors.values(), rules) + _projector_compute(projector)
             stays = settings.own.has("--no-mmproj-offload")
             parts.append(Part("projector", 0, size) if stays else placed("projector", size))
+        if answer := self._answer(settings):
+            parts = _corrected(parts, answer.at(settings.serving.ctx), rules)
         return [part for part in parts if part.card or part.host]
+
+
+def _corrected(parts: list[Part], sizes: Sizes, rules: Rules) -> list[Part]:
+    """With the engine's caches and compute buffers. Its cache holds any recurrent state too."""
+    has_card = any(card for card, _ in sizes.values())
+    found = []
+    for part in (part for part in parts if part.name not in _STATES):
+        card, host = sizes.get(part.name, (part.card, part.host))
+        if part.name in sizes and has_card != rules.on_card:  # it is asked for another machine
+            is_cache, whole = part.name.endswith("cache"), card + host
+            share = part.card / ((part.card + part.host) or 1) if is_cache else rules.on_card
+            card, host = round(whole * share), whole - round(whole * share)
+        found.append(Part(part.name, card, host))
+    return found
 
 
 def reported_buffers(log: str, device: str = r"CUDA\d+") -> list[tuple[str, float]]:
@@ -223,9 +270,12 @@ def _cache(geometry: Geometry, blocks: Iterable[Block], run: Pass) -> int:
     return total
 
 
-def _state(geometry: Geometry, blocks: Iterable[Block]) -> int:
-    recurrent = sum(block.is_recurrent for block in blocks)
-    return 4 * recurrent * (geometry.state + geometry.conv_state)
+def _state(geometry: Geometry, blocks: Iterable[Block], recorded: bool = False) -> int:
+    """The whole of it or, if `recorded`, what replays one token."""
+    heads = padded(geometry.number("ssm.time_step_rank"), 4)
+    entry = 3 * geometry.inner_keys + 2 * geometry.inner + heads
+    floats = entry if recorded else geometry.state + geometry.conv_state
+    return 4 * floats * sum(block.is_recurrent for block in blocks)
 
 
 def _projector_compute(projector: Model) -> int:

@@ -26,6 +26,7 @@ _UNMODELLED = (
     *("--device", "--override-tensor", "--cpu-moe", "--n-cpu-moe", "--no-kv-offload", "--rpc"),
     *("--split-mode", "--tensor-split", "--flash-attn", "--fit", "--fit-target", "--mmproj"),
     *("--lora", "--model", "--spec-type", "--spec-draft-model", "--spec-draft-n-max"),
+    *("--spec-auto", "--spec-lookup-n-max"),
 )
 _AS_USUAL = (("--device", "none"), ("--flash-attn", "on"))
 
@@ -109,19 +110,22 @@ def find_budget(
     Without a build it is the one that `graft build-fork` would make.
     """
     is_fork = build.is_fork if build else not stock
+    replays = build.has("src/llama-delta-steps.cpp") if build else is_fork
     if vram is not None:  # as of an RTX 30 or 40
         is_direct = is_fork and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
-        return Budget(vram, "given", Rules(True, is_direct, is_fork), USUAL_OVERHEAD)
+        return Budget(vram, "given", Rules(True, is_direct, is_fork, replays), USUAL_OVERHEAD)
     cards = [] if settings.kept_off_card else (build or best_backend()).cards()
     if not cards:
-        return Budget(machine.usable_memory(), "free in host memory", Rules(False, False, is_fork))
+        return Budget(
+            machine.usable_memory(), "free in host memory", Rules(False, False, is_fork, replays)
+        )
     # A build names its devices after their back end. One that is not known is sized as the first.
     named = (each for each in BACKENDS if cards[0].name.lower().startswith(each.name))
     backend = next(named, BACKENDS[0]) if build else best_backend()
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
-        Rules(True, is_fork and backend.attends_directly(), is_fork),
+        Rules(True, is_fork and backend.attends_directly(), is_fork, replays),
         backend.overhead(started=build is not None) * len(cards),
         len(cards),
     )
@@ -198,4 +202,5 @@ def _savings(settings: ServeSettings, footprint: Footprint) -> Iterator[tuple[st
             yield options.strip(), settings
     for draft in (1, 0):
         if draft < settings.serving.draft:
-            yield f"{options}--draft {draft}", settings.with_draft(draft)
+            fixed = replace(settings, adaptive=False, lookup=0) if settings.adaptive else settings
+            yield f"{options}--draft {draft}", fixed.with_draft(draft)

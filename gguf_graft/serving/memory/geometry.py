@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from gguf_graft.errors import InputError
+from gguf_graft.format.architectures import known_of
 from gguf_graft.format.heads import split_name
 from gguf_graft.serving.drafters import TOKENS_KEY
 from gguf_graft.storage import Model, Tensor
@@ -65,6 +66,11 @@ class Geometry:
         self.conv_state = history * (inner + 2 * self.inner_keys)
         self.state = state * inner
         """With `conv_state`, the floats that one recurrent block remembers."""
+
+    @property
+    def can_replay(self) -> bool:
+        is_usual = (self.number("ssm.state_size"), self.number("ssm.conv_kernel")) == (128, 4)
+        return is_usual and known_of(self.model.architecture).long_drafts
 
     def number(self, suffix: str, block: int = 0) -> int:
         """One of the architecture's counts, which may be given block by block."""

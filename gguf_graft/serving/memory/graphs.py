@@ -33,6 +33,8 @@ class Pass:
     """Caches of `cells` each, when slots divide the context."""
     slots: int = 1
     """Each brings its own recurrent state to the batch."""
+    replays: bool = False
+    """A delta net is one step, which works on its state in place."""
 
 
 def trunk_buffers(geometry: Geometry, run: Pass) -> tuple[int, int]:
@@ -210,17 +212,27 @@ class _Sketch:
         mixed = self.product(block, "attn_qkv", node, channels)
         gate = self.product(block, "attn_gate", node, geometry.inner)
         beta, alpha = (self.product(block, name, node, heads) for name in ("ssm_beta", "ssm_alpha"))
-        history = Node(_FLOAT * geometry.conv_state * self.run.slots, [self.state_ids])
-        window = Node(history.size + mixed.size, [history, mixed])
-        state = Node(_FLOAT * geometry.state * self.run.slots, [self.state_ids])
-        self.graph.expand(mixed, gate, beta, alpha, _stored(window), state)
-
-        convolved = _same(Node(mixed.size, [window]))
-        query, key = (Node(self.floats(geometry.inner_keys), [convolved]) for _ in range(2))
-        operands = [query, key, convolved, _same(_view(alpha)), _same(_view(beta)), state]
-        result = Node(gate.size + state.size * (1 + self.run.snapshots), operands)
-        self.graph.expand(_stored(result))
+        self.graph.expand(mixed, gate, beta, alpha)
+        if self.run.replays:
+            result = Node(gate.size + mixed.size, [self.state_ids, mixed, alpha, beta])
+            self.graph.expand(result)
+        else:
+            result = self.delta_rule(mixed, alpha, beta)
         gated = _view(_same(Node(gate.size, [result]), _same(_view(gate))))
         if "ssm_out" in block.rotated:  # the heads are regrouped first
             gated = _view(Node(gated.size, [gated]))
         return self.product(block, "ssm_out", gated, geometry.width)
+
+    def delta_rule(self, mixed: Node, alpha: Node, beta: Node) -> Node:
+        geometry = self.geometry
+        history = Node(_FLOAT * geometry.conv_state * self.run.slots, [self.state_ids])
+        window = Node(history.size + mixed.size, [history, mixed])
+        state = Node(_FLOAT * geometry.state * self.run.slots, [self.state_ids])
+        self.graph.expand(_stored(window), state)
+
+        convolved = _same(Node(mixed.size, [window]))
+        query, key = (Node(self.floats(geometry.inner_keys), [convolved]) for _ in range(2))
+        operands = [query, key, convolved, _same(_view(alpha)), _same(_view(beta)), state]
+        result = Node(self.floats(geometry.inner) + state.size * (1 + self.run.snapshots), operands)
+        self.graph.expand(_stored(result))
+        return result

@@ -1,7 +1,7 @@
 #include "llama-mtp-head.h"
 
-#include "llama-graph.h"
 #include "llama-model-loader.h"
+#include "llama-mtp-block.h"
 
 #include <cmath>
 #include <stdexcept>
@@ -99,9 +99,7 @@ ggml_tensor * llama_mtp_head_logits(const llm_graph_context & graph, const llama
     const llama_model & model = graph.model;
     ggml_context *      ctx   = graph.ctx0;
 
-    cur = layer.nextn.shared_head_head ?
-        graph.build_lora_mm(layer.nextn.shared_head_head, cur, layer.nextn.shared_head_head_s) :
-        graph.build_lora_mm(model.output, cur, model.output_s);
+    cur = llama_mtp_block_logits(graph, layer, cur);
 
     const int64_t n_vocab   = model.vocab.n_tokens();
     const int64_t n_outputs = cur->ne[1];
@@ -119,44 +117,8 @@ ggml_tensor * llama_mtp_head_logits(const llm_graph_context & graph, const llama
 
 namespace {
 
-struct mtp_head_graph : llm_graph_context {
-    const int           il    = hparams.n_layer();
-    const llama_layer & layer = model.layers[il];
-
-    explicit mtp_head_graph(const llm_graph_params & params) : llm_graph_context(params) {
-        if (!layer.nextn.eh_proj) {
-            throw std::runtime_error("the model's keys declare an MTP head, but its tensors are missing");
-        }
-
-        ggml_tensor * cur = build_lora_mm(layer.nextn.eh_proj, build_inputs(), layer.nextn.eh_proj_s);
-        cb(cur, "mtp_eh_proj", il);
-
-        cur = ggml_add(ctx0, build_attention(norm(cur, layer.attn_norm)), cur);
-        cb(cur, "mtp_attn_residual", il);
-
-        ggml_tensor * ffn = build_ffn(norm(cur, layer.ffn_norm),
-                layer.ffn_up,   nullptr, layer.ffn_up_s,
-                layer.ffn_gate, nullptr, layer.ffn_gate_s,
-                layer.ffn_down, nullptr, layer.ffn_down_s,
-                nullptr,
-                LLM_FFN_SILU, LLM_FFN_PAR, il);
-
-        cur = norm(ggml_add(ctx0, ffn, cur), layer.nextn.shared_head_norm);
-        cur = ggml_get_rows(ctx0, cur, build_inp_out_ids());
-        cb(cur, "h_nextn", -1);
-        res->t_h_nextn = cur;
-
-        cur = llama_mtp_head_logits(*this, layer, cur);
-        cb(cur, "result_output", -1);
-        res->t_logits = cur;
-    }
-
-    ggml_tensor * norm(ggml_tensor * cur, ggml_tensor * weight) const {
-        return build_norm(cur, weight, nullptr, LLM_NORM_RMS, il);
-    }
-
-    // a token's embedding beside the hidden state of the position before it
-    ggml_tensor * build_inputs() const {
+struct mtp_head_graph : llm_graph_mtp_block {
+    explicit mtp_head_graph(const llm_graph_params & params) : llm_graph_mtp_block(params) {
         auto inp = std::make_unique<llm_graph_input_embd_h>(hparams.n_embd_inp(), n_embd);
 
         inp->tokens = ggml_new_tensor_1d(ctx0, GGML_TYPE_I32, n_tokens);
@@ -164,37 +126,26 @@ struct mtp_head_graph : llm_graph_context {
         ggml_set_input(inp->tokens);
         ggml_set_input(inp->embd);
 
-        ggml_tensor * table = layer.nextn.embed_tokens ? layer.nextn.embed_tokens : model.tok_embd;
-        ggml_tensor * embd  = ubatch.token ? build_embd_rows(table, inp->tokens) : inp->embd;
+        ggml_tensor * embd  = ubatch.token ? build_embd_rows(embedding_table(model), inp->tokens) : inp->embd;
         ggml_tensor * state = inp->h = build_inp_embd_state(inp.get(), n_embd);
 
         res->add_input(std::move(inp));
 
-        return ggml_concat(ctx0, norm(embd, layer.nextn.enorm), norm(state, layer.nextn.hnorm), 0);
-    }
-
-    ggml_tensor * build_attention(ggml_tensor * cur) const {
-        const int64_t n_k = hparams.n_embd_head_k(il);
-
-        ggml_tensor * pos = build_inp_pos();
-
-        const auto project = [&](ggml_tensor * w, ggml_tensor * scale, int64_t n_heads) {
-            return ggml_reshape_3d(ctx0, build_lora_mm(w, cur, scale), w->ne[1]/n_heads, n_heads, n_tokens);
+        const auto attend = [&](ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, float scale) {
+            return with_cache([&](auto * cache) {
+                return build_attn(cache, nullptr, nullptr, nullptr, q, k, v, nullptr, nullptr, nullptr, scale, il);
+            });
         };
 
-        ggml_tensor * q = project(layer.wq, layer.wq_s, hparams.n_head(il));
-        ggml_tensor * k = project(layer.wk, layer.wk_s, hparams.n_head_kv(il));
-        ggml_tensor * v = project(layer.wv, layer.wv_s, hparams.n_head_kv(il));
+        ggml_tensor * cur = build_block(embd, state, build_inp_pos(), attend, false);
 
-        q = build_rope(norm(q, layer.attn_q_norm), pos, il);
-        k = build_rope(norm(k, layer.attn_k_norm), pos, il);
+        cur = ggml_get_rows(ctx0, cur, build_inp_out_ids());
+        cb(cur, "h_nextn", -1);
+        res->t_h_nextn = cur;
 
-        const auto attend = [&](auto * inp) {
-            return build_attn(inp, layer.wo, nullptr, layer.wo_s, q, k, v, nullptr, nullptr, nullptr, 1.0f/sqrtf(float(n_k)), il);
-        };
-
-        // the head has no window, but its cache is of the model's kind
-        return hparams.swa_type == LLAMA_SWA_TYPE_NONE ? attend(build_attn_inp_kv()) : attend(build_attn_inp_kv_iswa());
+        cur = llama_mtp_head_logits(*this, layer, cur);
+        cb(cur, "result_output", -1);
+        res->t_logits = cur;
     }
 };
 

@@ -6,7 +6,7 @@
 
 #include "ggml.h"
 
-#define GGML_INVARIANT_MAX_BATCH 8
+#define GGML_INVARIANT_MAX_BATCH 32
 
 #ifdef __cplusplus
 extern "C" {

@@ -6,6 +6,7 @@
 
 #include "async-copy.cuh"
 #include "fattn-direct.cuh"
+#include "fattn-direct-unpack.cuh"
 
 namespace fattn_direct {
 
@@ -35,14 +36,6 @@ struct layout {
 
 #ifdef AMPERE_MMA_AVAILABLE
 
-static __device__ __forceinline__ uint32_t bits(half2 x) {
-    return *(const uint32_t *) &x;
-}
-
-static __device__ __forceinline__ half2 halves(uint32_t x) {
-    return *(const half2 *) &x;
-}
-
 // A block of 32 values has 8 pieces; piece p holds the dimensions 2p, 2p + 1, 2p + 16 and 2p + 17.
 static __device__ __forceinline__ int dimension(int piece, int i) {
     return 2*piece + i%2 + i/2*16;
@@ -63,37 +56,24 @@ static __device__ __forceinline__ void unpack(uint32_t * out, const char * a, in
         const auto join = [&](int i, int j) { return __byte_perm(((const uint16_t *) a)[i], ((const uint16_t *) b)[j], 0x5410); };
         const half2 d = halves(join(0, 0));
 
-        // an integer n below 1024, set into the mantissa of the half 1024, reads as 1024 + n
-        const auto biased = [](uint32_t x, uint32_t mask) {
-            uint32_t result;
-            asm("lop3.b32 %0, %1, %2, 0x64006400, 0xEA;" : "=r"(result) : "r"(x), "r"(mask));
-            return halves(result);
-        };
         if constexpr (type == GGML_TYPE_Q4_0) {
             const uint32_t word = join(1 + piece_a, 1 + piece_b);
 #pragma unroll
             for (int i = 0; i < 2; ++i) {
-                const half2 low  = __hsub2(biased(word >> 8*i, 0x000F000F), __float2half2_rn(1032.0f));
-                const half2 high = __hfma2(biased(word >> 8*i, 0x00F000F0), __float2half2_rn(0.0625f), __float2half2_rn(-72.0f));
-                out[i]     = bits(__hmul2(low,  d));
-                out[2 + i] = bits(__hmul2(high, d));
+                out[i]     = bits(__hmul2(low_nibbles(word >> 8*i),  d));
+                out[2 + i] = bits(__hmul2(high_nibbles(word >> 8*i), d));
             }
         } else {
 #pragma unroll
             for (int h = 0; h < 2; ++h) {
-                const uint32_t word = join(1 + piece_a + 8*h, 1 + piece_b + 8*h) ^ 0x80808080;
+                const uint32_t word = join(1 + piece_a + 8*h, 1 + piece_b + 8*h);
 #pragma unroll
                 for (int i = 0; i < 2; ++i) {
-                    out[2*h + i] = bits(__hmul2(__hsub2(biased(word >> 8*i, 0x00FF00FF), __float2half2_rn(1152.0f)), d));
+                    out[2*h + i] = bits(__hmul2(signed_bytes(word >> 8*i), d));
                 }
             }
         }
     }
-}
-
-static __device__ __forceinline__ void mma(float * c, uint32_t a0, uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
 static __device__ __forceinline__ uint32_t transposed(float a, float b) {
@@ -102,19 +82,29 @@ static __device__ __forceinline__ uint32_t transposed(float a, float b) {
     return result;
 }
 
-// two threads copy each cell of a tile
+// A warp copies 16 cells: with 8 lanes for each as far as that goes, and the rest with two.
 template <typename L>
 static __device__ __forceinline__ void fetch(char * dst, const char * head, int64_t cell_stride, int tile) {
-    const int cell  = threadIdx.y*16 + threadIdx.x/2;
-    const int first = threadIdx.x%2*L::piece;
-    const char * src = head + (tile*FATTN_DIRECT_CELLS + cell)*cell_stride + first;
-    dst += cell*L::cell_stride + first;
+    constexpr int wide_bytes = L::cell_bytes/(8*L::piece)*(8*L::piece);
+
+    head += (tile*FATTN_DIRECT_CELLS + threadIdx.y*16)*cell_stride;
+    dst  += threadIdx.y*16*L::cell_stride;
+    const auto copy = [&](int lanes, int begin, int end) {
+        const int    first = threadIdx.x%lanes*L::piece;
+        const char * from  = head + threadIdx.x/lanes*cell_stride + first;
+        char *       to    = dst + threadIdx.x/lanes*L::cell_stride + first;
 #pragma unroll
-    for (int i = 0; i < L::cell_bytes; i += 2*L::piece) {
-        if (i + L::piece < L::cell_bytes || first == 0) {
-            async_copy<L::piece>(dst + i, src + i);
+        for (int cell = 0; cell < 16; cell += WARP_SIZE/lanes, from += WARP_SIZE/lanes*cell_stride) {
+#pragma unroll
+            for (int i = begin; i < end; i += lanes*L::piece) {
+                if (i + lanes*L::piece <= end || first == 0) {
+                    async_copy<L::piece>(to + cell*L::cell_stride + i, from + i);
+                }
+            }
         }
-    }
+    };
+    copy(8, 0, wide_bytes);
+    copy(2, wide_bytes, L::cell_bytes);
 }
 
 #endif // AMPERE_MMA_AVAILABLE

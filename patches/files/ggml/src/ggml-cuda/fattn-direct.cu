@@ -1,4 +1,5 @@
 #include "fattn-direct.cuh"
+#include "fattn-prompt.cuh"
 #include "ggml-invariant.h"
 
 #include <numeric>
@@ -41,7 +42,7 @@ bool ggml_cuda_should_use_fattn_direct(int device, const ggml_tensor * dst) {
         case GGML_TYPE_Q8_0:
         case GGML_TYPE_Q4_0:
             // beyond that, only where a thread block has enough rows to make unpacking worthwhile
-            return ggml_invariant_width(Q->ne[1]) || (D == 256 && Q->ne[2]/K->ne[2] >= 4);
+            return ggml_invariant_width(Q->ne[1]) || (D == FATTN_PROMPT_HEAD_SIZE && Q->ne[2]/K->ne[2] >= 4);
         default:
             return false;
     }
@@ -69,15 +70,22 @@ void ggml_cuda_flash_attn_ext_direct(ggml_backend_cuda_context & ctx, ggml_tenso
     a.n_tiles      = K->ne[1]/FATTN_DIRECT_CELLS;
     a.block_tokens = std::min(FATTN_DIRECT_MAX_TOKENS, FATTN_DIRECT_MAX_ROWS/a.gqa);
 
-    // two thread blocks for each SM, counted for small batches as if there were one token
-    const int groups = a.n_tokens <= GGML_INVARIANT_MAX_BATCH ? 1 : (a.n_tokens + a.block_tokens - 1)/a.block_tokens;
-    a.n_splits = std::max(1, 2*ggml_cuda_info().devices[ctx.device].nsm/(groups*a.n_kv_heads*a.n_seqs));
+    if (a.n_tokens > GGML_INVARIANT_MAX_BATCH) {
+        fattn_prompt_cuda(ctx, K->type, a);
+        return;
+    }
+
+    // two thread blocks for each SM, counted as if there were one token
+    a.n_splits = std::max(1, 2*ggml_cuda_info().devices[ctx.device].nsm/(a.n_kv_heads*a.n_seqs));
 
     ggml_cuda_pool_alloc<float>  partial(ctx.pool());
     ggml_cuda_pool_alloc<float2> partial_meta(ctx.pool());
     if (a.n_splits > 1) {
-        a.partial      = partial.alloc(a.n_splits*ggml_nelements(dst));
-        a.partial_meta = partial_meta.alloc(a.n_splits*ggml_nrows(dst));
+        // a pool may keep a buffer of every size that it was asked for, so the wider batches all ask for one
+        const int     n_tokens = a.n_tokens <= FATTN_DIRECT_MAX_TOKENS ? a.n_tokens : GGML_INVARIANT_MAX_BATCH;
+        const int64_t n_rows   = (int64_t) a.n_splits*n_tokens*Q->ne[2]*a.n_seqs;
+        a.partial      = partial.alloc(n_rows*K->ne[0]);
+        a.partial_meta = partial_meta.alloc(n_rows);
     }
 
     switch (K->type) {

@@ -1,373 +1,613 @@
-#include "fill.cuh"
-#include "gated_delta_net.cuh"
+#include "convert.cuh"
+#include "gated-delta-net-mma.cuh"
 #include "gdn-step.cuh"
-#include "node-run.cuh"
 #include "unary.cuh"
 
-#define GDN_SIZE       128 // of a head
-#define GDN_TAPS       4   // of the convolution
-#define GDN_MAX_TOKENS 8
-#define GDN_MAX_NODES  24
-#define GDN_COL_LANES  8   // threads that share a column of the state
-#define GDN_BLOCK_COLS 16
+#define GDN_SIZE  GGML_DELTA_HEAD
+#define GDN_QUADS (GDN_SIZE/4)
+#define GDN_PAST  (GGML_DELTA_TAPS - 1)
 
-// a cache of states: which row to read, and where snapshot i goes, the state i tokens before the last
-struct gdn_cache {
-    const float *   rows;
-    const int32_t * row_index;
-    int64_t         row_stride;
-    float *         snapshots;
-    int64_t         snapshot_stride;
+#define PREPARE_WARPS  8
+#define PREPARE_TOKENS 32  // to a thread block
+
+#define PRODUCT_ROWS   4   // to a warp
+#define PRODUCT_SLICE  256 // values of a row that make one part of its sum
+#define PRODUCT_PARTS  32  // at most
+
+#define RECUR_THREADS  128
+#define RECUR_LANES    8   // threads that share a column of the state
+#define RECUR_COLS     2   // to a thread, which share its loads of a query and a key
+#define RECUR_TOKENS   8   // in shared memory at a time
+
+// alpha or beta, each a sum of adjacent parts
+struct gdn_gate {
+    float * parts;
+    int64_t col_stride;
 };
 
-// strides are in floats
+// strides are in floats; a column is a token, counted through all sequences
 struct gdn_args {
-    gdn_cache conv, state;
+    ggml_delta_layout l;
+
+    float *      conv;
+    float *      state;
+    float *      record;
+    const int2 * plan;
 
     const float * qkv;
-    const float * alpha;
-    const float * beta;
-    int64_t       qkv_stride, alpha_stride, beta_stride;
-
+    int64_t       qkv_stride;
     const float * taps;
-    const float * alpha_bias;
-    const float * decay_rate;
-    float         norm_eps, norm_scale;
+    const float * bias;
+    const float * rate;
 
-    int k_heads, v_heads, n_tokens, n_snapshots;
+    gdn_gate alpha, beta;
+    int      n_parts;
 
-    // from the first launch to the second, whose result may overwrite the inputs
-    float4 *  mixed; // [token][q, k and v heads][GDN_SIZE / 4]
-    float2 *  gates; // [token][v head]: decay, beta
-    int32_t * state_row;
+    ggml_cuda_delta_products products;
+
+    // from the first launch to the second
+    float * mixed;    // [column][channel]
+    float * replayed; // [sequence][entry][keys, decays], which several thread blocks read while one records new ones
 
     float * dst;
+
+    // the row, and the count of tokens to replay
+    __device__ int2 plan_of(int seq) const {
+        return make_int2(plan[seq].x, min(plan[seq].y, l.capacity));
+    }
+
+    __device__ float * entry(int row, int index) const {
+        return record + ((int64_t) row*l.capacity + index)*l.entry_size;
+    }
+
+    __host__ __device__ int replayed_size() const {
+        return l.k_heads*GDN_SIZE + l.entry_size - l.entry_decays;
+    }
+
+    __device__ float * replayed_entry(int seq, int index) const {
+        return replayed + ((int64_t) seq*l.capacity + index)*replayed_size();
+    }
 };
 
-// a thread block takes a head, a warp one token of it, a thread 4 channels
-static __global__ void __launch_bounds__(GDN_MAX_TOKENS*WARP_SIZE) gdn_convolve(const gdn_args a) {
-    const int head    = blockIdx.x;
-    const int token   = threadIdx.y;
-    const int channel = head*GDN_SIZE + 4*threadIdx.x;
-    const int v_head  = head - 2*a.k_heads;
+static __device__ __forceinline__ float add_dot(float sum, float4 x, float4 y) {
+    return __fmaf_rn(x.w, y.w, __fmaf_rn(x.z, y.z, __fmaf_rn(x.y, y.y, __fmaf_rn(x.x, y.x, sum))));
+}
 
-    if (v_head >= 0 && threadIdx.x == 0) {
-        const float alpha    = a.alpha[token*a.alpha_stride + v_head] + a.alpha_bias[v_head];
-        const float softplus = alpha > 20.0f ? alpha : log1pf(expf(alpha));
-        a.gates[token*a.v_heads + v_head] =
-            make_float2(expf(softplus*a.decay_rate[v_head]), 1.0f/(1.0f + expf(-a.beta[token*a.beta_stride + v_head])));
+// One step of two sums over a warp, after which the threads with this bit hold the second.
+static __device__ __forceinline__ float keep_one(float first, float second, int bit) {
+    return __fadd_rn(threadIdx.x & bit ? second : first, ggml_cuda_shfl_xor(threadIdx.x & bit ? first : second, bit, WARP_SIZE));
+}
+
+static __global__ void gdn_copy_rows(const gdn_args a) {
+    const int2 rows = a.plan[a.l.n_seqs + blockIdx.y];
+    const auto copy = [&](float * cache, int64_t size) {
+        for (int64_t i = blockIdx.x*blockDim.x + threadIdx.x; i < size/4; i += gridDim.x*blockDim.x) {
+            ((float4 *) (cache + rows.y*size))[i] = ((const float4 *) (cache + rows.x*size))[i];
+        }
+    };
+    copy(a.conv,   a.l.channels*GDN_PAST);
+    copy(a.state,  a.l.v_heads*GDN_SIZE*GDN_SIZE);
+    copy(a.record, (int64_t) a.l.capacity*a.l.entry_size);
+}
+
+//
+// first launch
+//
+
+template <typename T>
+static __device__ __forceinline__ float4 load_weights(const char * weights, int64_t i) {
+    alignas(4*sizeof(T)) T w[4];
+    ggml_cuda_memcpy_1<sizeof(w)>(w, (const T *) weights + i);
+    return make_float4(ggml_cuda_cast<float>(w[0]), ggml_cuda_cast<float>(w[1]), ggml_cuda_cast<float>(w[2]), ggml_cuda_cast<float>(w[3]));
+}
+
+// A warp keeps a slice of 4 rows in registers for all of its tokens. Rows count through alpha, then beta.
+template <typename T>
+static __device__ __forceinline__ void multiply(const gdn_args & a, int block) {
+    constexpr int loads = PRODUCT_SLICE/(4*WARP_SIZE);
+
+    const ggml_cuda_delta_products & p = a.products;
+
+    const int part      = block%a.n_parts;
+    const int first_row = (block/a.n_parts*PREPARE_WARPS + threadIdx.y)*PRODUCT_ROWS;
+    const int first     = part*PRODUCT_SLICE + 4*threadIdx.x;
+    const int n_rows    = 2*a.l.v_heads;
+
+    float4 w[PRODUCT_ROWS][loads] = {};
+#pragma unroll
+    for (int r = 0; r < PRODUCT_ROWS; ++r) {
+        const int  row     = min(first_row + r, n_rows - 1);
+        const bool is_beta = row >= a.l.v_heads;
+#pragma unroll
+        for (int i = 0; i < loads; ++i) {
+            if (first + i*4*WARP_SIZE < p.n_values) {
+                w[r][i] = load_weights<T>(is_beta ? p.beta : p.alpha, (int64_t) (row - is_beta*a.l.v_heads)*p.n_values + first + i*4*WARP_SIZE);
+            }
+        }
     }
-    if (head == 0 && token == 0 && threadIdx.x == 0) {
-        *a.state_row = *a.state.row_index;
+
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
+
+    const int end = min(a.l.n_tokens, (int) (blockIdx.y + 1)*PREPARE_TOKENS);
+#pragma unroll 4
+    for (int token = blockIdx.y*PREPARE_TOKENS; token < end; ++token) {
+        const int64_t col = (int64_t) blockIdx.z*a.l.n_tokens + token;
+
+        float sums[PRODUCT_ROWS] = {};
+#pragma unroll
+        for (int i = 0; i < loads; ++i) {
+            // past the row's end the weights are zeros
+            const float4 x = *(const float4 *) (p.input + col*p.n_values + min(first + i*4*WARP_SIZE, p.n_values - 4));
+#pragma unroll
+            for (int r = 0; r < PRODUCT_ROWS; ++r) {
+                sums[r] = add_dot(sums[r], w[r][i], x);
+            }
+        }
+
+        // each quarter of the warp is left with one row
+        const float sum = warp_reduce_sum<8>(keep_one(keep_one(sums[0], sums[2], 16), keep_one(sums[1], sums[3], 16), 8));
+
+        const int row = first_row + threadIdx.x/8;
+        if (threadIdx.x%8 == 0 && row < n_rows) {
+            a.alpha.parts[col*a.alpha.col_stride + row*a.n_parts + part] = sum; // beta's follow alpha's
+        }
     }
+}
 
-    const float * past = a.conv.rows + *a.conv.row_index*a.conv.row_stride;
+// A warp takes a token, and a thread 4 channels. The thread block with the first tokens also keeps the caches.
+static __device__ __forceinline__ void convolve(const gdn_args & a, int head) {
+    __shared__ __align__(16) float past[GDN_PAST][GDN_SIZE];
 
-    float window[4][GDN_TAPS];
-    float mixed[4];
-    float squares = 0.0f;
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
+
+    const ggml_delta_layout & l = a.l;
+
+    const int     seq       = blockIdx.z;
+    const int     first     = head*GDN_SIZE;
+    const int     thread    = threadIdx.y*WARP_SIZE + threadIdx.x;
+    const int64_t first_col = (int64_t) seq*l.n_tokens;
+
+    const auto input = [&](int token) -> const float * {
+        return token < 0 ? past[token + GDN_PAST] : a.qkv + (first_col + token)*a.qkv_stride + first;
+    };
+
+    float4 taps[4] = {};
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-        float sum = 0.0f;
-#pragma unroll
-        for (int j = 0; j < GDN_TAPS; ++j) {
-            const int time = token + j - (GDN_TAPS - 1);
-            window[c][j] = *(time < 0 ? past + (channel + c)*(GDN_TAPS - 1) + token + j : a.qkv + time*a.qkv_stride + channel + c);
-            sum += window[c][j]*a.taps[(channel + c)*GDN_TAPS + j];
-        }
-        mixed[c] = ggml_cuda_op_silu_single(sum);
-        squares += mixed[c]*mixed[c];
-    }
-    const float by = v_head >= 0 ? 1.0f : rsqrtf(warp_reduce_sum(squares)/GDN_SIZE + a.norm_eps)*a.norm_scale;
-    a.mixed[(token*gridDim.x + head)*WARP_SIZE + threadIdx.x] = make_float4(mixed[0]*by, mixed[1]*by, mixed[2]*by, mixed[3]*by);
-
-    __syncthreads(); // a snapshot can overwrite the past
-
-    const int snapshot = a.n_tokens - 1 - token;
-    if (snapshot < a.n_snapshots) {
-        float * dst = a.conv.snapshots + snapshot*a.conv.snapshot_stride + channel*(GDN_TAPS - 1);
-#pragma unroll
-        for (int i = 0; i < 4*(GDN_TAPS - 1); ++i) {
-            dst[i] = window[i/(GDN_TAPS - 1)][1 + i%(GDN_TAPS - 1)];
+        if (l.n_tokens > 0) {
+            taps[c] = ((const float4 *) a.taps)[first + 4*threadIdx.x + c];
         }
     }
-}
 
-static __device__ __forceinline__ float dot(float4 x, float4 y) {
-    return x.x*y.x + x.y*y.y + x.z*y.z + x.w*y.w;
-}
+    const int2 plan = a.plan_of(seq);
+    float *    conv = a.conv + ((int64_t) plan.x*l.channels + first)*GDN_PAST;
 
-// a thread keeps its part of a column in registers, and alone reads and writes it in the cache
-static __global__ void __launch_bounds__(GDN_BLOCK_COLS*GDN_COL_LANES) gdn_recur(const gdn_args a) {
-    constexpr int quads = GDN_SIZE/4/GDN_COL_LANES;
-
-    __shared__ float4 qk[GDN_MAX_TOKENS][2][GDN_SIZE/4];
-    __shared__ float  values[GDN_MAX_TOKENS][GDN_BLOCK_COLS];
-    __shared__ float2 gates[GDN_MAX_TOKENS];
-
-    const int head   = blockIdx.y;
-    const int lane   = threadIdx.x%GDN_COL_LANES;
-    const int col    = blockIdx.x*GDN_BLOCK_COLS + threadIdx.x/GDN_COL_LANES;
-    const int offset = (head*GDN_SIZE + col)*GDN_SIZE + 4*lane;
-    const int heads  = 2*a.k_heads + a.v_heads;
-
-    float4 s[quads];
+    if (blockIdx.y == 0) {
+        if (thread < GDN_SIZE) {
 #pragma unroll
-    for (int i = 0; i < quads; ++i) {
-        s[i] = ((const float4 *) (a.state.rows + *a.state_row*a.state.row_stride + offset))[i*GDN_COL_LANES];
-    }
-
-#pragma unroll
-    for (int i0 = 0; i0 < GDN_MAX_TOKENS*2*WARP_SIZE; i0 += GDN_BLOCK_COLS*GDN_COL_LANES) {
-        const int token = (i0 + threadIdx.x)/(2*WARP_SIZE);
-        const int is_k  = threadIdx.x/WARP_SIZE%2;
-        if (token < a.n_tokens) {
-            qk[token][is_k][threadIdx.x%WARP_SIZE] = a.mixed[(token*heads + is_k*a.k_heads + head%a.k_heads)*WARP_SIZE + threadIdx.x%WARP_SIZE];
+            for (int j = 0; j < GDN_PAST; ++j) {
+                const int age = plan.y + j;
+                past[j][thread] = plan.y == GGML_DELTA_FRESH ? 0.0f :
+                    *(age < GDN_PAST ? conv + thread*GDN_PAST + age : a.entry(plan.x, age - GDN_PAST) + first + thread);
+            }
         }
+        __syncthreads();
     }
-    static_assert(GDN_COL_LANES >= GDN_MAX_TOKENS, "a column's threads fetch one token each");
-    if (lane < a.n_tokens) {
-        values[lane][threadIdx.x/GDN_COL_LANES] = ((const float *) a.mixed)[(lane*heads + 2*a.k_heads + head)*GDN_SIZE + col];
-    }
-    if (threadIdx.x < a.n_tokens) {
-        gates[threadIdx.x] = a.gates[threadIdx.x*a.v_heads + head];
-    }
-    __syncthreads();
 
+    const int end = min(l.n_tokens, (int) (blockIdx.y + 1)*PREPARE_TOKENS);
 #pragma unroll 1
-    for (int token = 0; token < a.n_tokens; ++token) {
-        const float decay = gates[token].x;
-
-        float4 k[quads];
-        float  recalled = 0.0f;
+    for (int token = blockIdx.y*PREPARE_TOKENS + threadIdx.y; token < end; token += PREPARE_WARPS) {
+        float4 x[GGML_DELTA_TAPS];
 #pragma unroll
-        for (int i = 0; i < quads; ++i) {
-            k[i]      = qk[token][1][i*GDN_COL_LANES + lane];
-            recalled += dot(s[i], k[i]);
+        for (int j = 0; j < GGML_DELTA_TAPS; ++j) {
+            x[j] = ((const float4 *) input(token + j - GDN_PAST))[threadIdx.x];
         }
-        const float delta = (values[token][threadIdx.x/GDN_COL_LANES] - decay*warp_reduce_sum<GDN_COL_LANES>(recalled))*gates[token].y;
+        const float4 y = make_float4(
+            ggml_cuda_op_silu_single(add_dot(0.0f, taps[0], make_float4(x[0].x, x[1].x, x[2].x, x[3].x))),
+            ggml_cuda_op_silu_single(add_dot(0.0f, taps[1], make_float4(x[0].y, x[1].y, x[2].y, x[3].y))),
+            ggml_cuda_op_silu_single(add_dot(0.0f, taps[2], make_float4(x[0].z, x[1].z, x[2].z, x[3].z))),
+            ggml_cuda_op_silu_single(add_dot(0.0f, taps[3], make_float4(x[0].w, x[1].w, x[2].w, x[3].w))));
 
-        const int snapshot = a.n_tokens - 1 - token;
-        float out = 0.0f;
+        const float by = head < 2*l.k_heads ? rsqrtf(warp_reduce_sum(add_dot(0.0f, y, y)) + l.eps) : 1.0f;
+        ((float4 *) (a.mixed + (first_col + token)*l.channels + first))[threadIdx.x] = make_float4(y.x*by, y.y*by, y.z*by, y.w*by);
+    }
+
+    if (blockIdx.y > 0) {
+        return;
+    }
+
+    // from the last warp down, since a short batch leaves those idle
+    const int warp = PREPARE_WARPS - 1 - threadIdx.y;
+    if (warp < GDN_SIZE/WARP_SIZE) {
+        const int c = warp*WARP_SIZE + threadIdx.x;
+        float x[GDN_PAST];
 #pragma unroll
-        for (int i = 0; i < quads; ++i) {
-            s[i] = make_float4(decay*s[i].x + delta*k[i].x, decay*s[i].y + delta*k[i].y, decay*s[i].z + delta*k[i].z, decay*s[i].w + delta*k[i].w);
-            out += dot(s[i], qk[token][0][i*GDN_COL_LANES + lane]);
-            if (snapshot < a.n_snapshots) {
-                ((float4 *) (a.state.snapshots + snapshot*a.state.snapshot_stride + offset))[i*GDN_COL_LANES] = s[i];
-            }
+        for (int j = 0; j < GDN_PAST; ++j) {
+            x[j] = input(l.n_settled + j - GDN_PAST)[c];
         }
-        out = warp_reduce_sum<GDN_COL_LANES>(out);
-        if (lane == 0) {
-            a.dst[(token*a.v_heads + head)*GDN_SIZE + col] = out*rsqrtf(GDN_SIZE);
+#pragma unroll
+        for (int j = 0; j < GDN_PAST; ++j) {
+            conv[c*GDN_PAST + j] = x[j];
+        }
+    }
+    for (int i = threadIdx.y; i < l.n_tokens - l.n_settled; i += PREPARE_WARPS) {
+        ((float4 *) (a.entry(plan.x, i) + first))[threadIdx.x] = ((const float4 *) input(l.n_settled + i))[threadIdx.x];
+    }
+    for (int i = warp; i < plan.y; i += PREPARE_WARPS) {
+        const float * from = a.entry(plan.x, i);
+        float *       to   = a.replayed_entry(seq, i);
+        if (head < l.k_heads) {
+            ((float4 *) (to + first))[threadIdx.x] = ((const float4 *) (from + l.entry_keys + first))[threadIdx.x];
+        } else if (const int v_head = head - 2*l.k_heads; v_head >= 0 && threadIdx.x == 0) {
+            to[l.k_heads*GDN_SIZE + v_head] = from[l.entry_decays + v_head];
         }
     }
 }
 
-namespace {
-
-// Walks back from the GATED_DELTA_NET node. After the first mismatch `ok` stays false and the rest means nothing.
-struct matcher {
-    ggml_cuda_node_run run;
-    gdn_args           args = {};
-    bool               ok   = true;
-
-    std::vector<const ggml_tensor *> matched;
-
-    matcher(const ggml_cgraph * graph, int first) : run(graph, first) {}
-
-    void require(bool condition) {
-        ok = ok && condition;
+template <typename T>
+static __global__ void __launch_bounds__(PREPARE_WARPS*WARP_SIZE) gdn_prepare(const gdn_args a, const int n_product_blocks) {
+    if ((int) blockIdx.x < n_product_blocks) {
+        multiply<T>(a, blockIdx.x);
+    } else {
+        convolve(a, blockIdx.x - n_product_blocks);
     }
+}
 
-    // t, which must be a node of the run with this op; returns its source
-    const ggml_tensor * through(const ggml_tensor * t, ggml_op op, int source = 0) {
-        require(t->op == op && (!run.computes(t) || run.makes(t)));
-        matched.push_back(t);
-        return ok ? t->src[source] : t;
-    }
+//
+// second launch
+//
 
-    const ggml_tensor * through(const ggml_tensor * t, ggml_unary_op op) {
-        require(t->op == GGML_OP_UNARY && ggml_get_unary_op(t) == op);
-        return through(t, GGML_OP_UNARY);
-    }
+// RECUR_LANES threads load one alpha or beta, and later finish it
+struct gdn_gate_parts {
+    float parts[PRODUCT_PARTS/RECUR_LANES];
 
-    const float * input(const ggml_tensor * t) {
-        require(t->type == GGML_TYPE_F32 && !run.makes(t));
-        return (const float *) t->data;
-    }
-
-    const float * parameter(const ggml_tensor * t, int64_t ne0, int64_t ne1 = 1) {
-        require(ggml_is_contiguous(t) && ggml_is_matrix(t) && t->ne[0] == ne0 && t->ne[1] == ne1);
-        return input(t);
-    }
-
-    // t has `heads` heads of the convolution's result from `first_head` on; returns that result
-    const ggml_tensor * heads_of(const ggml_tensor * t, int first_head) {
-        const ggml_tensor * all = through(t, GGML_OP_VIEW);
-        require(t->view_offs == first_head*GDN_SIZE*sizeof(float) && t->nb[1] == GDN_SIZE*sizeof(float) && t->nb[2] == all->nb[1]);
-        return all;
-    }
-
-    const ggml_tensor * normed(const ggml_tensor * t) {
-        const ggml_tensor * norm = through(t, GGML_OP_SCALE);
-        require(ggml_get_op_params_f32(t, 1) == 0.0f);
-        args.norm_scale = ggml_get_op_params_f32(t, 0);
-        args.norm_eps   = ggml_get_op_params_f32(norm, 0);
-        return through(norm, GGML_OP_RMS_NORM);
-    }
-
-    // t is one whole row, gathered from a cache
-    void gathered(const ggml_tensor * t, gdn_cache & cache) {
-        const ggml_tensor * gather = run.storage(t);
-        const ggml_tensor * rows   = through(gather, GGML_OP_GET_ROWS);
-        require(ggml_is_contiguous(t) && ggml_nelements(t) == gather->ne[0] && ggml_is_vector(gather));
-        if (ok) {
-            require(ggml_cuda_is_aligned(rows, 16) && !run.makes(gather->src[1]));
-            cache.rows       = input(rows);
-            cache.row_index  = (const int32_t *) gather->src[1]->data;
-            cache.row_stride = rows->nb[1]/sizeof(float);
+    __device__ __forceinline__ void load(const gdn_args & a, bool is_beta, int64_t col, int head) {
+        const float * from = (is_beta ? a.beta.parts + col*a.beta.col_stride : a.alpha.parts + col*a.alpha.col_stride) + head*a.n_parts;
+#pragma unroll
+        for (int i = 0; i < PRODUCT_PARTS/RECUR_LANES; ++i) {
+            const int part = i*RECUR_LANES + threadIdx.x%RECUR_LANES;
+            parts[i] = part < a.n_parts ? from[part] : 0.0f;
         }
     }
 
-    // the node that stores the last windows of the convolution's input, see llm_graph_context::build_conv_state_store
-    void conv_store(const ggml_tensor * store, const ggml_tensor * concat) {
-        const ggml_tensor * windows = store->src[0];
-        const int           count   = std::min(args.n_tokens, args.n_snapshots);
-
-        matched.push_back(store);
-        args.conv.snapshots = (float *) store->data;
-        require(store->type == GGML_TYPE_F32 && windows->ne[0] == GDN_TAPS - 1 && windows->view_offs == (args.n_tokens - (count - 1))*sizeof(float) &&
-                ggml_nelements(windows) == (GDN_TAPS - 1)*concat->ne[1]*count);
-        if (store->op == GGML_OP_CPY) {
-            require(args.n_snapshots == 1 && ggml_is_contiguous(store) && windows->nb[1] == concat->nb[1]);
-            return;
+    // beta, or the logarithm of the decay
+    __device__ __forceinline__ float finish(bool is_beta, float bias, float rate) const {
+        float sum = parts[0];
+#pragma unroll
+        for (int i = 1; i < PRODUCT_PARTS/RECUR_LANES; ++i) {
+            sum += parts[i];
         }
-        require(store->op == GGML_OP_SET_ROWS && windows->ne[1] == count && windows->nb[1] == sizeof(float) &&
-                windows->nb[2] == concat->nb[1] && store->nb[2] == (GDN_TAPS - 1)*sizeof(float));
-        if (ok) {
-            // the slots count down to 0
-            const ggml_tensor * slots  = store->src[1];
-            const ggml_tensor * scale  = through(through(slots, GGML_OP_VIEW), GGML_OP_CPY);
-            const ggml_tensor * arange = through(scale, GGML_OP_SCALE);
-            through(arange, GGML_OP_ARANGE);
-            require(slots->view_offs == (args.n_snapshots - count)*sizeof(int32_t) &&
-                    ggml_get_op_params_f32(scale,  0) == -1.0f && ggml_get_op_params_f32(scale,  1) == args.n_snapshots - 1 &&
-                    ggml_get_op_params_f32(arange, 0) ==  0.0f && ggml_get_op_params_f32(arange, 2) == 1.0f);
-            args.conv.snapshot_stride = store->nb[1]/sizeof(float);
-        }
-    }
+        sum = warp_reduce_sum<RECUR_LANES>(sum);
 
-    bool match(const ggml_tensor * gdn) {
-        const ggml_tensor * q = gdn->src[0];
-        const ggml_tensor * v = gdn->src[2];
-
-        args.k_heads     = q->ne[1];
-        args.v_heads     = v->ne[1];
-        args.n_tokens    = v->ne[2];
-        args.n_snapshots = ggml_get_op_params_i32(gdn, 0);
-        args.dst         = (float *) gdn->data;
-        const int channels = (2*args.k_heads + args.v_heads)*GDN_SIZE;
-
-        const ggml_tensor * silu = heads_of(v, 2*args.k_heads);
-        require(heads_of(normed(q), 0) == silu);
-        const float q_scale = args.norm_scale;
-        const float q_eps   = args.norm_eps;
-        require(heads_of(normed(gdn->src[1]), args.k_heads) == silu && args.norm_scale == q_scale && args.norm_eps == q_eps);
-
-        const ggml_tensor * conv   = through(silu, GGML_UNARY_OP_SILU);
-        const ggml_tensor * concat = through(conv, GGML_OP_SSM_CONV);
-        const ggml_tensor * qkv    = through(concat, GGML_OP_CONCAT, 1);
-
-        const ggml_tensor * gate  = run.without_reshapes(gdn->src[3]);
-        const ggml_tensor * add   = through(through(gate, GGML_OP_MUL), GGML_UNARY_OP_SOFTPLUS);
-        const ggml_tensor * alpha = through(add, GGML_OP_ADD);
-        const ggml_tensor * beta  = through(gdn->src[4], GGML_UNARY_OP_SIGMOID);
-        if (!ok) {
-            return false;
-        }
-
-        require(ggml_get_op_params_i32(concat, 0) == 0 && qkv->ne[0] == args.n_tokens && qkv->nb[1] == sizeof(float) &&
-                alpha->ne[1] == args.n_tokens && alpha->nb[0] == sizeof(float) && beta->nb[1] == sizeof(float));
-        args.qkv          = input(qkv);
-        args.qkv_stride   = qkv->nb[0]/sizeof(float);
-        args.alpha        = input(alpha);
-        args.alpha_stride = alpha->nb[1]/sizeof(float);
-        args.beta         = input(beta);
-        args.beta_stride  = beta->nb[2]/sizeof(float);
-        args.taps         = parameter(conv->src[1], GDN_TAPS, channels);
-        args.alpha_bias   = parameter(add->src[1],  args.v_heads);
-        args.decay_rate   = parameter(gate->src[1], args.v_heads);
-        gathered(concat->src[0], args.conv);
-        gathered(gdn->src[5],    args.state);
-
-        for (int i = run.first; i < run.end; ++i) {
-            const ggml_tensor * node = run.graph->nodes[i];
-            if (run.computes(node) && node->src[0] && node->src[0]->view_src == concat) {
-                require(!args.conv.snapshots);
-                conv_store(node, concat);
-            }
-        }
-
-        // clearing a new sequence's state is the only other work allowed in between, and only before that state is read
-        matched.push_back(gdn);
-        bool state_read = false;
-        for (int i = run.first; i < run.end; ++i) {
-            const ggml_tensor * node = run.graph->nodes[i];
-            state_read |= node == run.storage(gdn->src[5]);
-            require(!run.computes(node) || std::find(matched.begin(), matched.end(), node) != matched.end() ||
-                    (node->op == GGML_OP_FILL && !state_read && run.storage(node)->data == args.state.rows));
-        }
-        return ok && args.conv.snapshots && run.needs_only({ gdn });
+        const float alpha = sum + bias;
+        return is_beta ? 1.0f/(1.0f + expf(-sum)) : (alpha > 20.0f ? alpha : log1pf(expf(alpha)))*rate;
     }
 };
 
-} // namespace
-
-int ggml_cuda_find_gdn_step(const ggml_cgraph * cgraph, int node_idx) {
-    ggml_cuda_node_run run(cgraph, node_idx);
-    if (!run.take(GGML_OP_GET_ROWS) || !run.take(GGML_OP_CONCAT)) {
-        return -1;
-    }
-    for (int i = 0; i < GDN_MAX_NODES; ++i) {
-        if (const ggml_tensor * gdn = run.take(GGML_OP_GATED_DELTA_NET)) {
-            const ggml_tensor * v = gdn->src[2];
-            return v->ne[0] == GDN_SIZE && v->ne[2] <= GDN_MAX_TOKENS && v->ne[3] == 1 && gdn->src[3]->ne[0] == 1 ? run.end - 1 : -1;
-        }
-        run.take_if([](const ggml_tensor *) { return true; });
-    }
-    return -1;
+// Replay repeats exactly this, which is why it gives the same bits.
+static __device__ __forceinline__ float4 updated(float4 s, float decay, float delta, float4 k) {
+    const auto one = [=](float x, float key) { return __fmaf_rn(delta, key, __fmul_rn(decay, x)); };
+    return make_float4(one(s.x, k.x), one(s.y, k.y), one(s.z, k.z), one(s.w, k.w));
 }
 
-bool ggml_cuda_try_gdn_step(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int node_idx, int gdn_idx,
-                            const ggml_cuda_gated_delta_net_fused_cache & cache) {
-    matcher m(cgraph, node_idx);
-    m.run.end = gdn_idx + 1;
-    if (ggml_cuda_info().devices[ctx.device].warp_size != WARP_SIZE || (uintptr_t) cache.data % 16 != 0 || cache.slot_stride % 4 != 0 ||
-            !m.match(cgraph->nodes[gdn_idx])) {
+// A thread keeps its part of two columns in registers, and alone reads and writes it in the cache.
+static __global__ void __launch_bounds__(RECUR_THREADS, 4) gdn_recur(const gdn_args a) {
+    constexpr int cols       = RECUR_COLS;
+    constexpr int quads      = GDN_QUADS/RECUR_LANES;
+    constexpr int block_cols = cols*RECUR_THREADS/RECUR_LANES;
+    constexpr int n_warps    = RECUR_THREADS/WARP_SIZE;
+    static_assert(cols == 2 && RECUR_THREADS == 2*RECUR_TOKENS*RECUR_LANES, "the threads load all gates at once, and two values each");
+
+    __shared__ float4 queries[RECUR_TOKENS][GDN_QUADS];
+    __shared__ float4 keys   [RECUR_TOKENS][GDN_QUADS];
+
+    __shared__ __align__(16) float values [RECUR_TOKENS][block_cols];    // in a replay, the recorded deltas
+    __shared__ __align__(16) float gates  [RECUR_TOKENS][2];             // decay, beta
+    __shared__ __align__(16) float outputs[RECUR_TOKENS][RECUR_THREADS]; // four parts for each column
+    __shared__ __align__(16) float deltas [RECUR_TOKENS][RECUR_THREADS]; // four copies, which spares a branch
+
+    const ggml_delta_layout & l = a.l;
+
+    const int head  = blockIdx.y;
+    const int seq   = blockIdx.z;
+    const int lane  = threadIdx.x%RECUR_LANES;
+    const int own   = threadIdx.x/RECUR_LANES*cols;            // first column, in the thread block
+    const int first = head*GDN_SIZE + blockIdx.x*block_cols;   // the thread block's, among the values
+    const int query = head%l.k_heads*GDN_SIZE;
+
+    // what this thread brings to shared memory: a quad for some tokens, and values and a gate for one
+    const int  quad        = threadIdx.x%WARP_SIZE;
+    const int  quad_token  = threadIdx.x/WARP_SIZE;
+    const int  value       = threadIdx.x%(2*RECUR_LANES)*cols;
+    const int  value_token = threadIdx.x/(2*RECUR_LANES);
+    const bool is_beta     = threadIdx.x/RECUR_LANES%2;
+
+    // the first launch writes none of this, and has waited for all before it
+    const int2 plan  = a.plan_of(seq);
+    float4 *   state = (float4 *) (a.state + ((int64_t) plan.x*l.v_heads*GDN_SIZE + first + own)*GDN_SIZE) + lane;
+
+    if (plan.y == 0 && l.n_tokens == 0) {
+        ggml_cuda_pdl_sync();
+        return;
+    }
+
+    float4 s[cols][quads] = {};
+    const auto for_state = [&](auto f) {
+#pragma unroll
+        for (int c = 0; c < cols; ++c) {
+#pragma unroll
+            for (int i = 0; i < quads; ++i) {
+                f(s[c][i], c, i);
+            }
+        }
+    };
+    const auto store = [&]() {
+        for_state([&](float4 & x, int c, int i) { state[c*GDN_QUADS + i*RECUR_LANES] = x; });
+    };
+    if (plan.y != GGML_DELTA_FRESH) {
+        for_state([&](float4 & x, int c, int i) { x = state[c*GDN_QUADS + i*RECUR_LANES]; });
+    }
+    const float bias = l.n_tokens > 0 ? a.bias[head] : 0.0f;
+    const float rate = l.n_tokens > 0 ? a.rate[head] : 0.0f;
+
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
+
+    // the next tokens travel while these are worked on
+    float4         next_q[RECUR_TOKENS/n_warps] = {};
+    float4         next_k[RECUR_TOKENS/n_warps] = {};
+    float2         next_v                       = {};
+    gdn_gate_parts next_gate                    = {};
+
+    const int64_t first_col = (int64_t) seq*l.n_tokens;
+    const auto fetch = [&](int start) {
+#pragma unroll
+        for (int i = 0; i < RECUR_TOKENS/n_warps; ++i) {
+            if (const int token = start + i*n_warps + quad_token; token < l.n_tokens) {
+                const float4 * q = (const float4 *) (a.mixed + (first_col + token)*l.channels + query) + quad;
+                next_q[i] = q[0];
+                next_k[i] = q[l.k_heads*GDN_QUADS];
+            }
+        }
+        if (const int token = start + value_token; token < l.n_tokens) {
+            next_v = *(const float2 *) (a.mixed + (first_col + token)*l.channels + 2*l.k_heads*GDN_SIZE + first + value);
+            next_gate.load(a, is_beta, first_col + token, head);
+        }
+    };
+    fetch(0);
+
+#pragma unroll 1
+    for (int start = 0; start < plan.y; start += RECUR_TOKENS) {
+#pragma unroll
+        for (int i = 0; i < RECUR_TOKENS/n_warps; ++i) {
+            if (const int t = i*n_warps + quad_token; start + t < plan.y) {
+                keys[t][quad] = ((const float4 *) (a.replayed_entry(seq, start + t) + query))[quad];
+            }
+        }
+        if (const int index = start + value_token; index < plan.y) {
+            *(float2 *) &values[value_token][value] = *(const float2 *) (a.entry(plan.x, index) + l.entry_deltas + first + value);
+            if (value == 0) {
+                gates[value_token][0] = a.replayed_entry(seq, index)[l.k_heads*GDN_SIZE + head];
+            }
+        }
+        __syncthreads();
+
+#pragma unroll 1
+        for (int t = 0; t < min(RECUR_TOKENS, plan.y - start); ++t) {
+            for_state([&](float4 & x, int c, int i) { x = updated(x, gates[t][0], values[t][own + c], keys[t][i*RECUR_LANES + lane]); });
+        }
+        __syncthreads();
+    }
+
+#pragma unroll 1
+    for (int start = 0; start < l.n_tokens; start += RECUR_TOKENS) {
+        const auto is_recorded = [&](int t) { return start + t >= l.n_settled && start + t < l.n_tokens; };
+        const auto entry       = [&](int t) { return a.entry(plan.x, start + t - l.n_settled); };
+
+#pragma unroll
+        for (int i = 0; i < RECUR_TOKENS/n_warps; ++i) {
+            const int t = i*n_warps + quad_token;
+            queries[t][quad] = next_q[i];
+            keys   [t][quad] = next_k[i];
+            if (blockIdx.x == 0 && head < l.k_heads && is_recorded(t)) {
+                ((float4 *) (entry(t) + l.entry_keys + query))[quad] = next_k[i];
+            }
+        }
+        *(float2 *) &values[value_token][value] = next_v;
+        const float gate = next_gate.finish(is_beta, bias, rate);
+        if (lane == 0) {
+            const float decay = expf(gate);
+            gates[value_token][is_beta] = is_beta ? gate : decay;
+            if (blockIdx.x == 0 && !is_beta && is_recorded(value_token)) {
+                entry(value_token)[l.entry_decays + head] = decay;
+            }
+        }
+        __syncthreads();
+        fetch(start + RECUR_TOKENS);
+
+        const auto advance = [&](int t) {
+            const float decay = gates[t][0];
+
+            float4 k[quads];
+#pragma unroll
+            for (int i = 0; i < quads; ++i) {
+                k[i] = keys[t][i*RECUR_LANES + lane];
+            }
+
+            float delta[cols] = {};
+            for_state([&](float4 & x, int c, int i) { delta[c] = add_dot(delta[c], x, k[i]); });
+#pragma unroll
+            for (int c = 0; c < cols; ++c) {
+                delta[c] = __fmul_rn(__fmaf_rn(-decay, warp_reduce_sum<RECUR_LANES>(delta[c]), values[t][own + c]), gates[t][1]);
+            }
+
+            float out[cols] = {};
+            for_state([&](float4 & x, int c, int i) {
+                x      = updated(x, decay, delta[c], k[i]);
+                out[c] = add_dot(out[c], x, queries[t][i*RECUR_LANES + lane]);
+            });
+
+            outputs[t][threadIdx.x] = keep_one(out[0], out[1], RECUR_LANES/2);
+            deltas [t][threadIdx.x] = lane < RECUR_LANES/2 ? delta[0] : delta[1];
+        };
+
+        const bool settles_first = start == 0 && l.n_settled == 1;
+        if (settles_first) {
+            advance(0);
+            store();
+        }
+#pragma unroll 2
+        for (int t = settles_first; t < min(RECUR_TOKENS, l.n_tokens - start); ++t) {
+            advance(t);
+        }
+        __syncthreads();
+
+        if (start + value_token < l.n_tokens) {
+            const auto output = [&](int c) {
+                const float4 parts = ((const float4 *) outputs[value_token])[value + c];
+                return ((parts.x + parts.y) + (parts.z + parts.w))*rsqrtf(GDN_SIZE);
+            };
+            *(float2 *) (a.dst + (first_col + start + value_token)*l.v_heads*GDN_SIZE + first + value) = make_float2(output(0), output(1));
+            if (is_recorded(value_token)) {
+                *(float2 *) (entry(value_token) + l.entry_deltas + first + value) =
+                    make_float2(deltas[value_token][4*value], deltas[value_token][4*value + 4]);
+            }
+        }
+    }
+    if (l.n_settled != 1) {
+        store();
+    }
+}
+
+// [alpha, beta][column][value head], as GGML_OP_GATED_DELTA_NET takes them
+static __global__ void gdn_gates(const gdn_args a, float * gates, const int64_t n) {
+    const int64_t i       = ((int64_t) blockIdx.x*blockDim.x + threadIdx.x)/RECUR_LANES;
+    const int     head    = i%a.l.v_heads;
+    const bool    is_beta = blockIdx.y;
+
+    gdn_gate_parts parts = {};
+    if (i < n) {
+        parts.load(a, is_beta, i/a.l.v_heads, head);
+    }
+    const float gate = parts.finish(is_beta, a.bias[head], a.rate[head]);
+    if (i < n && threadIdx.x%RECUR_LANES == 0) {
+        gates[is_beta*n + i] = gate;
+    }
+}
+
+static void prepare(const gdn_args & a, cudaStream_t stream) {
+    constexpr int block_rows = PREPARE_WARPS*PRODUCT_ROWS;
+
+    const int  n_product_blocks = a.products.input ? (2*a.l.v_heads + block_rows - 1)/block_rows*a.n_parts : 0;
+    const dim3 grid(n_product_blocks + a.l.channels/GDN_SIZE, std::max(1, (a.l.n_tokens + PREPARE_TOKENS - 1)/PREPARE_TOKENS), a.l.n_seqs);
+
+    const auto kernel = a.products.type == GGML_TYPE_BF16 ? gdn_prepare<nv_bfloat16> :
+                        a.products.type == GGML_TYPE_F16  ? gdn_prepare<half>        : gdn_prepare<float>;
+    ggml_cuda_kernel_launch(kernel, { grid, dim3(WARP_SIZE, PREPARE_WARPS), 0, stream }, a, n_product_blocks);
+}
+
+static void recur(const gdn_args & a, cudaStream_t stream) {
+    const dim3 grid(GDN_SIZE*RECUR_LANES/(RECUR_COLS*RECUR_THREADS), a.l.v_heads, a.l.n_seqs);
+    ggml_cuda_kernel_launch(gdn_recur, { grid, dim3(RECUR_THREADS), 0, stream }, a);
+}
+
+// the second launch on tensor cores, where those serve this card and batch
+static bool recur_in_chunks(ggml_backend_cuda_context & ctx, const gdn_args & a) {
+    const ggml_delta_layout & l = a.l;
+
+    ggml_cuda_gdn_mma_args m = {};
+    m.q          = a.mixed;
+    m.k          = m.q + l.k_heads*GDN_SIZE;
+    m.v          = m.k + l.k_heads*GDN_SIZE;
+    m.state      = a.state;
+    m.state_out  = a.state;
+    m.state_rows = a.plan;
+    m.dst        = a.dst;
+    m.H          = l.v_heads;
+    m.H_k        = l.k_heads;
+    m.n_tokens   = l.n_tokens;
+    m.n_seqs     = l.n_seqs;
+    m.rq3        = 1;
+    m.sq1        = m.sv1 = GDN_SIZE;
+    m.sq2        = m.sv2 = l.channels;
+    m.sq3        = m.sv3 = (int64_t) l.channels*l.n_tokens;
+    m.sb1        = 1;
+    m.sb2        = l.v_heads;
+    m.sb3        = (int64_t) l.v_heads*l.n_tokens;
+    m.scale      = 1.0f/sqrtf(GDN_SIZE);
+    m.eligible   = l.n_settled == l.n_tokens;
+    if (!ggml_cuda_gdn_mma_serves(ctx.device, m)) {
         return false;
     }
 
-    for (int i = node_idx; i < gdn_idx; ++i) {
-        if (cgraph->nodes[i]->op == GGML_OP_FILL && m.run.computes(cgraph->nodes[i])) {
-            ggml_cuda_op_fill(ctx, cgraph->nodes[i]);
-        }
+    gdn_args settle = a;
+    settle.l.n_tokens = settle.l.n_settled = 0;
+    recur(settle, ctx.stream());
+
+    const int64_t n = m.sb3*l.n_seqs;
+    ggml_cuda_pool_alloc<float> gates(ctx.pool(), 2*n);
+    gdn_gates<<<dim3((n*RECUR_LANES + RECUR_THREADS - 1)/RECUR_THREADS, 2), RECUR_THREADS, 0, ctx.stream()>>>(a, gates.get(), n);
+    m.g    = gates.get();
+    m.beta = gates.get() + n;
+    return ggml_cuda_gdn_mma_launch(ctx.device, m, ctx.stream());
+}
+
+bool ggml_cuda_delta_step_supported(int device, const ggml_tensor * node) {
+    if (!ggml_is_delta_step(node) || ggml_cuda_info().devices[device].warp_size != WARP_SIZE) {
+        return false;
+    }
+    const ggml_tensor * qkv = node->src[GGML_DELTA_SRC_QKV];
+    return !qkv || (qkv->nb[1] % 16 == 0 && qkv->view_offs % 16 == 0);
+}
+
+bool ggml_cuda_delta_step_multiplies(const ggml_tensor * weights) {
+    return (weights->type == GGML_TYPE_F32 || weights->type == GGML_TYPE_F16 || weights->type == GGML_TYPE_BF16) &&
+        weights->ne[0] % 4 == 0 && weights->ne[0] <= PRODUCT_PARTS*PRODUCT_SLICE && ggml_cuda_is_aligned(weights, 16);
+}
+
+void ggml_cuda_delta_step(ggml_backend_cuda_context & ctx, const ggml_tensor * node, const ggml_cuda_delta_products * products) {
+    const auto data   = [&](ggml_delta_src src)          { return node->src[src] ? (float *) node->src[src]->data : nullptr; };
+    const auto stride = [&](ggml_delta_src src, int dim) { return node->src[src] ? (int64_t) (node->src[src]->nb[dim]/sizeof(float)) : 0; };
+
+    gdn_args a = {};
+    a.l          = ggml_delta_step_layout(node);
+    a.conv       = data(GGML_DELTA_SRC_CONV);
+    a.state      = data(GGML_DELTA_SRC_STATE);
+    a.record     = data(GGML_DELTA_SRC_RECORD);
+    a.plan       = (const int2 *) node->src[GGML_DELTA_SRC_PLAN]->data;
+    a.qkv        = data(GGML_DELTA_SRC_QKV);
+    a.qkv_stride = stride(GGML_DELTA_SRC_QKV, 1);
+    a.taps       = data(GGML_DELTA_SRC_TAPS);
+    a.bias       = data(GGML_DELTA_SRC_BIAS);
+    a.rate       = data(GGML_DELTA_SRC_RATE);
+    a.alpha      = { data(GGML_DELTA_SRC_ALPHA), stride(GGML_DELTA_SRC_ALPHA, 1) };
+    a.beta       = { data(GGML_DELTA_SRC_BETA),  stride(GGML_DELTA_SRC_BETA,  2) };
+    a.n_parts    = 1;
+    a.dst        = (float *) node->data;
+    a.mixed      = a.dst + a.l.scratch;
+
+    ggml_cuda_pool_alloc<float> parts(ctx.pool());
+    if (products) {
+        a.products = *products;
+        a.n_parts  = (products->n_values + PRODUCT_SLICE - 1)/PRODUCT_SLICE;
+
+        const int64_t n = a.l.v_heads*a.n_parts;
+        a.alpha = { parts.alloc(2*n*a.l.n_tokens*a.l.n_seqs), 2*n };
+        a.beta  = { a.alpha.parts + n, 2*n };
+    }
+    ggml_cuda_pool_alloc<float> replayed(ctx.pool());
+    if (a.l.capacity > 0) {
+        a.replayed = replayed.alloc((size_t) a.l.n_seqs*a.l.capacity*a.replayed_size());
     }
 
-    gdn_args & a = m.args;
-    const int heads = 2*a.k_heads + a.v_heads;
-
-    ggml_cuda_pool_alloc<float4>  mixed(ctx.pool(), a.n_tokens*heads*GDN_SIZE/4);
-    ggml_cuda_pool_alloc<float2>  gates(ctx.pool(), a.n_tokens*a.v_heads);
-    ggml_cuda_pool_alloc<int32_t> state_row(ctx.pool(), 1);
-    a.mixed                 = mixed.get();
-    a.gates                 = gates.get();
-    a.state_row             = state_row.get();
-    a.state.snapshots       = cache.data;
-    a.state.snapshot_stride = cache.slot_stride;
-
-    gdn_convolve<<<heads, dim3(WARP_SIZE, a.n_tokens), 0, ctx.stream()>>>(a);
-    gdn_recur<<<dim3(GDN_SIZE/GDN_BLOCK_COLS, a.v_heads), GDN_BLOCK_COLS*GDN_COL_LANES, 0, ctx.stream()>>>(a);
+    if (a.l.n_copies > 0) {
+        gdn_copy_rows<<<dim3(256, a.l.n_copies), 256, 0, ctx.stream()>>>(a);
+    }
+    prepare(a, ctx.stream());
+    if (!recur_in_chunks(ctx, a)) {
+        recur(a, ctx.stream());
+    }
     CUDA_CHECK(cudaGetLastError());
-    return true;
 }

@@ -1,15 +1,23 @@
 #pragma once
 
-// A gated delta net layer of one sequence and up to 8 tokens in two launches, with both of its states read from
-// and written to the cache in place. Each token runs the same instructions, whatever the batch.
+// ggml_delta_step in two launches. Each token runs the same arithmetic, whatever the batch, except in
+// prompts on the cards that gated-delta-net-mma.cu serves.
 
 #include "common.cuh"
+#include "ggml-delta-step.h"
 
-struct ggml_cuda_gated_delta_net_fused_cache;
+// The products that make alpha and beta have so few rows that launches of their own would cost more than their
+// work. The step can make them on the way.
+struct ggml_cuda_delta_products {
+    const char *  alpha; // weights, a row for each value head
+    const char *  beta;
+    ggml_type     type;
+    const float * input; // [n_values, n_tokens, n_seqs]
+    int           n_values;
+};
 
-// the index of the GATED_DELTA_NET node that such a layer starting at node_idx would end in, or -1
-int ggml_cuda_find_gdn_step(const ggml_cgraph * cgraph, int node_idx);
+bool ggml_cuda_delta_step_supported(int device, const ggml_tensor * node);
+bool ggml_cuda_delta_step_multiplies(const ggml_tensor * weights);
 
-// runs the nodes from node_idx to gdn_idx and stores the new states in `cache`; false if they are not such a layer
-bool ggml_cuda_try_gdn_step(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int node_idx, int gdn_idx,
-                            const ggml_cuda_gated_delta_net_fused_cache & cache);
+// with `products`, the node's alpha and beta are not read
+void ggml_cuda_delta_step(ggml_backend_cuda_context & ctx, const ggml_tensor * node, const ggml_cuda_delta_products * products = nullptr);

@@ -9,6 +9,7 @@
 
 #define MMVI_THREADS 128
 #define MMVI_ROWS    2
+#define MMVI_COLS    8 // at most, for a thread block
 
 // A format cuts a row into units of `values` weights, each shared by `threads` threads.
 // add() gives sum plus one thread's part of a unit's dot product.
@@ -49,7 +50,7 @@ struct mmvi_args {
     const char * ids;
     char *       dst;
     int64_t      x_stride[4], y_stride[4], dst_stride[4], ids_stride;
-    int          n_values, n_rows, n_cols, y_channels, channel_ratio, sample_ratio;
+    int          n_values, n_rows, n_cols, col_groups, y_channels, channel_ratio, sample_ratio;
 };
 
 template <typename format, int cols>
@@ -61,8 +62,14 @@ static __global__ void __launch_bounds__(MMVI_THREADS) mul_mat_vec_invariant(con
 
     const char * x = a.ids ? a.x + ((const int32_t *) (a.ids + i3*a.ids_stride))[i2]*a.x_stride[2] :
                              a.x + i2/a.channel_ratio*a.x_stride[2] + i3/a.sample_ratio*a.x_stride[3];
-    const char * y = a.y + i2%a.y_channels*a.y_stride[2] + i3*a.y_stride[3];
-    const int first_row = blockIdx.x*MMVI_ROWS;
+
+    // blocks that read the same rows are neighbours
+    const int col_groups = cols == MMVI_COLS ? a.col_groups : 1;
+    const int first_row  = blockIdx.x/col_groups*MMVI_ROWS;
+    const int first_col  = blockIdx.x%col_groups*cols;
+    const int n_cols     = min(a.n_cols - first_col, cols);
+
+    const char * y = a.y + first_col*a.y_stride[1] + i2%a.y_channels*a.y_stride[2] + i3*a.y_stride[3];
 
     // rows and columns past the end repeat the last one and are not stored
     float sum[cols][MMVI_ROWS] = {};
@@ -72,7 +79,7 @@ static __global__ void __launch_bounds__(MMVI_THREADS) mul_mat_vec_invariant(con
 #pragma unroll
             for (int r = 0; r < MMVI_ROWS; ++r) {
                 sum[c][r] = format::add(sum[c][r], x + min(first_row + r, a.n_rows - 1)*a.x_stride[1],
-                                        y + min(c, a.n_cols - 1)*a.y_stride[1], unit, threadIdx.x%format::threads);
+                                        y + min(c, n_cols - 1)*a.y_stride[1], unit, threadIdx.x%format::threads);
             }
         }
     }
@@ -89,13 +96,13 @@ static __global__ void __launch_bounds__(MMVI_THREADS) mul_mat_vec_invariant(con
 
     const int col = threadIdx.x/MMVI_ROWS;
     const int row = first_row + threadIdx.x%MMVI_ROWS;
-    if (col < a.n_cols && row < a.n_rows) {
+    if (col < n_cols && row < a.n_rows) {
         float total = 0.0f;
 #pragma unroll
         for (int warp = 0; warp < MMVI_THREADS/warp_size; ++warp) {
             total += partial[warp][threadIdx.x];
         }
-        ((float *) (a.dst + col*a.dst_stride[1] + i2*a.dst_stride[2] + i3*a.dst_stride[3]))[row] = total;
+        ((float *) (a.dst + (first_col + col)*a.dst_stride[1] + i2*a.dst_stride[2] + i3*a.dst_stride[3]))[row] = total;
     }
 }
 
@@ -105,7 +112,7 @@ template <typename format>
 static mmvi_kernel select_kernel(int64_t n_cols) {
     return n_cols <= 1 ? mul_mat_vec_invariant<format, 1> :
            n_cols <= 2 ? mul_mat_vec_invariant<format, 2> :
-           n_cols <= 4 ? mul_mat_vec_invariant<format, 4> : mul_mat_vec_invariant<format, GGML_INVARIANT_MAX_BATCH>;
+           n_cols <= 4 ? mul_mat_vec_invariant<format, 4> : mul_mat_vec_invariant<format, MMVI_COLS>;
 }
 
 static mmvi_kernel select_kernel(ggml_type type, int64_t n_cols) {
@@ -190,6 +197,7 @@ void ggml_cuda_mul_mat_vec_invariant(
     a.n_values      = ne00;
     a.n_rows        = ne01;
     a.n_cols        = ids ? 1 : ne1;
+    a.col_groups    = (a.n_cols + MMVI_COLS - 1)/MMVI_COLS;
     a.y_channels    = src1->ne[2 - shift];
     a.channel_ratio = ne2/ne02;
     a.sample_ratio  = ne3/ne03;
@@ -199,7 +207,7 @@ void ggml_cuda_mul_mat_vec_invariant(
         a.dst_stride[i] = dst->nb[i - shift];
     }
 
-    const dim3 grid((ne01 + MMVI_ROWS - 1)/MMVI_ROWS, dst->ne[2 - shift], dst->ne[3 - shift]);
+    const dim3 grid((ne01 + MMVI_ROWS - 1)/MMVI_ROWS*a.col_groups, dst->ne[2 - shift], dst->ne[3 - shift]);
     select_kernel(src0->type, a.n_cols)<<<grid, MMVI_THREADS, 0, ctx.stream()>>>(a);
     CUDA_CHECK(cudaGetLastError());
 }

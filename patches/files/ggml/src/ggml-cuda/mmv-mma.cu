@@ -1,8 +1,8 @@
-// A thread block takes 16 rows and 8 columns. It copies the rows to shared memory a stage at a time, and
+// A thread block takes 16 rows and 8 or 32 columns. It copies the rows to shared memory a stage at a time, and
 // each warp multiplies one unit of every stage.
 //
 // All float arithmetic rounds explicitly. So the input has the same bits whichever kernel quantizes it, and
-// that choice, unlike any other here, may depend on the width and on addresses.
+// that choice, like the number of columns, may depend on the width and on addresses.
 
 #include "mmv-mma.cuh"
 
@@ -18,6 +18,7 @@ namespace mmv_mma {
 
 constexpr int tile_rows  = 16;
 constexpr int tile_cols  = 8;
+constexpr int wide_tiles = 4;
 constexpr int max_warps  = 8;
 constexpr int max_stages = 2;
 
@@ -59,6 +60,10 @@ struct product_args {
 
 static __host__ __device__ int count_units(int n_values) {
     return (n_values + QK_K - 1)/QK_K;
+}
+
+static __host__ __device__ int count_tiles(int n_cols) {
+    return (n_cols + tile_cols - 1)/tile_cols;
 }
 
 #ifdef AMPERE_MMA_AVAILABLE
@@ -261,10 +266,18 @@ static constexpr __host__ __device__ int stage_stride(int n_warps) {
     return 16*((n_warps*format<type>::unit_bytes + 16 - format<type>::alignment + 15)/16 | 1);
 }
 
+// what a warp has summed for a tile of columns
+struct partial {
+    float4 sums[WARP_SIZE];
+    float2 squares[WARP_SIZE];
+};
+
 // `direct` is for rows of a single stage: each warp quantizes its own unit, which saves a launch.
-template <ggml_type type, int n_warps, bool direct>
-static __global__ void __launch_bounds__(n_warps*WARP_SIZE, 16/n_warps) multiply(const product_args a) {
+// The weights are unpacked once for up to `col_tiles` tiles of columns, and warp i finishes tile i.
+template <ggml_type type, int n_warps, bool direct, int col_tiles>
+static __global__ void __launch_bounds__(n_warps*WARP_SIZE, (col_tiles > 1 ? 12 : 16)/n_warps) multiply(const product_args a) {
 #ifdef AMPERE_MMA_AVAILABLE
+    static_assert(col_tiles <= (direct ? 1 : n_warps), "too many tiles");
     using F = format<type>;
     extern __shared__ __align__(128) char shared[];
 
@@ -281,9 +294,12 @@ static __global__ void __launch_bounds__(n_warps*WARP_SIZE, 16/n_warps) multiply
     const matrix_args & m = a.matrices[index];
 
     // rows and columns past the end repeat the last one and are not stored
-    const int first_row = (blockIdx.x - m.first_block)*(m.gate ? tile_rows/2 : tile_rows);
-    const int first_col = blockIdx.y*tile_cols;
-    const int n_cols    = min(a.input.n_cols - first_col, tile_cols);
+    const int first_row  = (blockIdx.x - m.first_block)*(m.gate ? tile_rows/2 : tile_rows);
+    const int first_tile = blockIdx.y*col_tiles;
+    const int n_tiles    = col_tiles > 1 ? min(count_tiles(a.input.n_cols) - first_tile, col_tiles) : 1;
+    const int own_tile   = col_tiles > 1 ? min(warp, n_tiles - 1) : 0;
+    const int first_col  = (first_tile + own_tile)*tile_cols;
+    const int n_cols     = min(a.input.n_cols - first_col, tile_cols);
     const auto row_data = [&](int r) {
         const bool gate = m.gate && r >= tile_rows/2;
         return (gate ? m.gate : m.weights) + (int64_t) min(first_row + r - (gate ? tile_rows/2 : 0), m.n_rows - 1)*a.row_bytes;
@@ -335,7 +351,7 @@ static __global__ void __launch_bounds__(n_warps*WARP_SIZE, 16/n_warps) multiply
     ggml_cuda_pdl_lc(); // any sooner, and kernels far ahead crowd the SMs
 
     float residual[4] = {};
-    if (m.residual && warp == 0) {
+    if (m.residual && warp < n_tiles) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             residual[i] = m.residual[place[i]];
@@ -350,7 +366,7 @@ static __global__ void __launch_bounds__(n_warps*WARP_SIZE, 16/n_warps) multiply
             lane_values x[4];
 #pragma unroll
             for (int c = 0; c < 4; ++c) {
-                x[c].load(a.input.data + min(first + c, n_cols - 1)*a.input.stride[0], warp, lane, a.input.n_values);
+                x[c].load(a.input.data + (first_col + min(first + c, n_cols - 1))*a.input.stride[0], warp, lane, a.input.n_values);
             }
 #pragma unroll
             for (int c = 0; c < 4; ++c) {
@@ -360,14 +376,16 @@ static __global__ void __launch_bounds__(n_warps*WARP_SIZE, 16/n_warps) multiply
         __syncwarp();
     }
 
-    float  sum[4]  = {};
-    float2 squares = make_float2(0.0f, 0.0f);
+    float  sums[col_tiles][4]      = {};
+    float2 tile_squares[col_tiles] = {};
     for (int first_unit = 0, stage = 0; first_unit < n_units; first_unit += n_warps, stage = (stage + 1)%n_stages) {
         const int unit = first_unit + warp;
 
         // the activations travel while the weights are awaited
         operand y;
-        y.load<F::has_mins>(direct ? ((const tile *) shared)[warp] : a.tiles[blockIdx.y*n_units + min(unit, n_units - 1)], min(g, n_cols - 1), t);
+        const tile * from = direct ? (const tile *) shared + warp : a.tiles + (first_tile*n_units + min(unit, n_units - 1));
+        const auto load = [&](int c) { y.load<F::has_mins>(from[c*n_units], min(g, a.input.n_cols - 1 - (first_tile + c)*tile_cols), t); };
+        load(0);
         async_wait<n_stages - 1>();
         __syncthreads();
 
@@ -379,8 +397,14 @@ static __global__ void __launch_bounds__(n_warps*WARP_SIZE, 16/n_warps) multiply
                 rows[r].block = (decltype(F::block)) (stages + stage*stage_bytes + (g + 8*r)*stride + skew + warp*F::unit_bytes);
                 rows[r].t     = t;
             }
-            accumulate(sum, rows, y, (a.input.n_values - unit*QK_K)/32);
-            squares = make_float2(__fadd_rn(squares.x, y.squares.x), __fadd_rn(squares.y, y.squares.y));
+#pragma unroll
+            for (int c = 0; c < col_tiles && c < n_tiles; ++c) {
+                if (c > 0) {
+                    load(c);
+                }
+                accumulate(sums[c], rows, y, (a.input.n_values - unit*QK_K)/32);
+                tile_squares[c] = make_float2(__fadd_rn(tile_squares[c].x, y.squares.x), __fadd_rn(tile_squares[c].y, y.squares.y));
+            }
         }
         if constexpr (direct) {
             break;
@@ -390,27 +414,30 @@ static __global__ void __launch_bounds__(n_warps*WARP_SIZE, 16/n_warps) multiply
     }
 
     // by now no other warp reads the place where a warp leaves its sums
-    struct partial {
-        float4 sums[WARP_SIZE];
-        float2 squares[WARP_SIZE];
-    };
-    const auto partial_of = [&](int w) { return (partial *) (shared + w*(direct ? sizeof(tile) : sizeof(partial))); };
-    partial_of(warp)->sums[lane]    = make_float4(sum[0], sum[1], sum[2], sum[3]);
-    partial_of(warp)->squares[lane] = squares;
+    const auto partials_of = [&](int w) { return (partial *) (shared + w*(direct ? sizeof(tile) : col_tiles*sizeof(partial))); };
+#pragma unroll
+    for (int c = 0; c < col_tiles; ++c) {
+        partials_of(warp)[c].sums[lane]    = make_float4(sums[c][0], sums[c][1], sums[c][2], sums[c][3]);
+        partials_of(warp)[c].squares[lane] = tile_squares[c];
+    }
     __syncthreads();
-    if (warp > 0) {
+    if (warp >= n_tiles) {
         return;
     }
 
+    float  sum[4];
+    float2 squares;
 #pragma unroll
-    for (int w = 1; w < n_warps; ++w) {
-        const float4 more         = partial_of(w)->sums[lane];
-        const float2 more_squares = partial_of(w)->squares[lane];
-        sum[0]  = __fadd_rn(sum[0], more.x);
-        sum[1]  = __fadd_rn(sum[1], more.y);
-        sum[2]  = __fadd_rn(sum[2], more.z);
-        sum[3]  = __fadd_rn(sum[3], more.w);
-        squares = make_float2(__fadd_rn(squares.x, more_squares.x), __fadd_rn(squares.y, more_squares.y));
+    for (int w = 0; w < n_warps; ++w) {
+        const float4 more         = partials_of(w)[own_tile].sums[lane];
+        const float2 more_squares = partials_of(w)[own_tile].squares[lane];
+        const auto add = [w](float & total, float x) { total = w > 0 ? __fadd_rn(total, x) : x; };
+        add(sum[0], more.x);
+        add(sum[1], more.y);
+        add(sum[2], more.z);
+        add(sum[3], more.w);
+        add(squares.x, more_squares.x);
+        add(squares.y, more_squares.y);
     }
     if (a.input.norm_weight) {
 #pragma unroll
@@ -440,15 +467,25 @@ static void launch(const product_args & a, int n_blocks, cudaStream_t stream) {
     constexpr int direct_bytes = stage_bytes + n_warps*sizeof(tile);
     static_assert(direct_bytes <= 99*1024, "must fit the shared memory of sm_86");
 
-    const dim3 grid(n_blocks, (a.input.n_cols + tile_cols - 1)/tile_cols);
+    const dim3 grid(n_blocks, count_tiles(a.input.n_cols));
     const dim3 block(n_warps*WARP_SIZE);
-    if (a.tiles) {
-        const int n_stages = count_units(a.input.n_values) > n_warps ? max_stages : 1;
-        ggml_cuda_kernel_launch(multiply<type, n_warps, false>, { grid, block, n_stages*stage_bytes, stream }, a);
-    } else {
-        CUDA_SET_SHARED_MEMORY_LIMIT((multiply<type, n_warps, true>), direct_bytes);
-        ggml_cuda_kernel_launch(multiply<type, n_warps, true>, { grid, block, direct_bytes, stream }, a);
+    if (!a.tiles) {
+        CUDA_SET_SHARED_MEMORY_LIMIT((multiply<type, n_warps, true, 1>), direct_bytes);
+        ggml_cuda_kernel_launch(multiply<type, n_warps, true, 1>, { grid, block, direct_bytes, stream }, a);
+        return;
     }
+
+    const size_t staged_bytes = (count_units(a.input.n_values) > n_warps ? max_stages : 1)*stage_bytes;
+    if constexpr (n_warps == wide_tiles) {
+        // a small matrix needs a thread block for each tile to fill the card
+        if (grid.y > 1 && n_blocks >= ggml_cuda_info().devices[ggml_cuda_get_device()].nsm) {
+            const dim3   wide_grid(n_blocks, (grid.y + wide_tiles - 1)/wide_tiles);
+            const size_t wide_bytes = std::max(staged_bytes, n_warps*wide_tiles*sizeof(partial));
+            ggml_cuda_kernel_launch(multiply<type, n_warps, false, wide_tiles>, { wide_grid, block, wide_bytes, stream }, a);
+            return;
+        }
+    }
+    ggml_cuda_kernel_launch(multiply<type, n_warps, false, 1>, { grid, block, staged_bytes, stream }, a);
 }
 
 // The number of warps sets the order of the float sum, so it may depend on the row length alone.
@@ -506,6 +543,7 @@ static bool should_go_direct(const mmv_mma_job & job, int n_sms) {
         }
         n_blocks += count_blocks(job.products[i]);
     }
+    n_blocks *= count_tiles(job.input->ne[1]);
     return count_units(job.input->ne[0]) <= max_warps && ggml_is_matrix(job.input) && n_blocks <= 4*n_sms;
 }
 
@@ -542,7 +580,7 @@ void ggml_cuda_mmv_mma(ggml_backend_cuda_context & ctx, const mmv_mma_job & job)
     ggml_cuda_pool_alloc<tile> tiles(ctx.pool());
     if (!should_go_direct(job, ggml_cuda_info().devices[ctx.device].nsm)) {
         const int n_units = count_units(a.input.n_values);
-        a.tiles = tiles.alloc(n_units*((a.input.n_cols + tile_cols - 1)/tile_cols));
+        a.tiles = tiles.alloc(n_units*count_tiles(a.input.n_cols));
 
         const dim3 grid((n_units + quantize_warps - 1)/quantize_warps, a.input.n_cols);
         ggml_cuda_kernel_launch(quantize_input, { grid, dim3(WARP_SIZE, quantize_warps), 0, ctx.stream() }, a.input, tiles.get());

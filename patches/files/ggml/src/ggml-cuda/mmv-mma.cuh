@@ -2,7 +2,7 @@
 
 // Batch-invariant mat-vec for Q4_0, Q8_0, the K types and IQ4_XS, on the int8 tensor cores of Ampere and later.
 //
-// One kernel, whose tile is 8 columns wide, serves every width. Activations have a scale for 32 values, as
+// One kernel, whose tiles are 8 columns wide, serves every width. Activations have a scale for 32 values, as
 // in Q8_1. The order of the float sums depends on the row's length alone, so no column affects another.
 
 #include "common.cuh"

@@ -1,12 +1,13 @@
-// The first launch reads all inputs and the second writes all results, so they may share memory.
+// The first launch reads all inputs and the second writes all results, so they may share memory. The second also reads
+// the weights, so a copy of host weights, whose memory later results may take, must be the last thing claimed.
 // No decision here depends on an address: that would make rounding depend on the batch width.
 
+#include "fusion-count.cuh"
 #include "fwht.cuh"
+#include "gdn-step.cuh"
 #include "node-run.cuh"
 #include "ternary-fuse.cuh"
 #include "ternary.cuh"
-
-#define MAX_DENSE_ROWS 256
 
 namespace {
 
@@ -27,6 +28,11 @@ struct matcher {
     const ggml_tensor * first_mm    = nullptr;
 
     std::vector<const ggml_tensor *> results;
+
+    bool may_continue = true;
+
+    const ggml_tensor *      delta_step = nullptr;
+    ggml_cuda_delta_products gates      = {};
 
     matcher(const ggml_cgraph * graph, int first) : run(graph, first) {}
 
@@ -131,6 +137,11 @@ struct matcher {
         return { (const char *) mm->src[0]->data, nullptr, (float *) mm->data, (int) mm->ne[0] };
     }
 
+    static bool is_resident(const ggml_tensor * weights) {
+        const ggml_tensor * t = ggml_cuda_node_run::storage(weights);
+        return t->op == GGML_OP_NONE && ggml_backend_buffer_get_usage(t->buffer) != GGML_BACKEND_BUFFER_USAGE_COMPUTE;
+    }
+
     bool is_plain_product(const ggml_tensor * t) const {
         return t->op == GGML_OP_MUL_MAT && ggml_is_matrix(t->src[0]) && ggml_is_contiguous(t->src[0]) && !run.makes(t->src[0]) &&
             ggml_is_contiguous(t->src[1]) && t->type == GGML_TYPE_F32 && ggml_is_contiguous(t);
@@ -139,12 +150,13 @@ struct matcher {
     bool take_products(int cc) {
         for (ternary_matrix & matrix : product.matrices) {
             const ggml_tensor * mm = run.take_if([&](const ggml_tensor * t) {
-                return is_plain_product(t) && ggml_cuda_should_use_ternary(t->src[0], t->src[1], t, cc) &&
+                return may_continue && is_plain_product(t) && ggml_cuda_should_use_ternary(t->src[0], t->src[1], t, cc) &&
                     (first_mm ? t->src[1] == first_mm->src[1] && t->src[0]->type == first_mm->src[0]->type : is_value(t->src[1]));
             });
             if (mm) {
-                first_mm = first_mm ? first_mm : mm;
-                matrix   = result_of(mm);
+                first_mm     = first_mm ? first_mm : mm;
+                matrix       = result_of(mm);
+                may_continue = is_resident(mm->src[0]);
             }
         }
         if (!first_mm) {
@@ -156,15 +168,39 @@ struct matcher {
         return true;
     }
 
-    void take_dense_products() {
-        for (ternary_matrix & matrix : product.dense) {
-            const ggml_tensor * mm = run.take_if([&](const ggml_tensor * t) {
-                return is_plain_product(t) && t->src[1] == normed && t->src[0]->type == GGML_TYPE_BF16 &&
-                    t->ne[0] <= MAX_DENSE_ROWS && ggml_cuda_is_aligned(t->src[0], 16);
-            });
-            if (mm) {
-                matrix = result_of(mm);
-            }
+    // the products of the norm's result that give a delta net its gates, apart or as one matrix, and its step
+    void take_delta_step() {
+        ggml_cuda_node_run longer = run;
+
+        std::vector<const ggml_tensor *> products;
+        while (const ggml_tensor * mm = longer.take_if([&](const ggml_tensor * t) {
+                return is_plain_product(t) && t->src[1] == normed && is_resident(t->src[0]) && ggml_cuda_delta_step_multiplies(t->src[0]) &&
+                    (products.empty() || t->src[0]->type == products[0]->src[0]->type); })) {
+            products.push_back(mm);
+        }
+        const ggml_tensor * step = longer.take_if(ggml_is_delta_step);
+        if (!step || !step->src[GGML_DELTA_SRC_QKV]) {
+            return;
+        }
+
+        const auto is_product = [&](const ggml_tensor * t) { return std::count(products.begin(), products.end(), run.storage(t)) > 0; };
+        const auto rows_of    = [&](const ggml_tensor * gate, int col_dim) -> const char * {
+            const ggml_tensor * mm = run.storage(gate);
+            const bool whole = is_product(gate) && gate->nb[col_dim] == mm->nb[1] && ggml_nelements(gate) == gate->ne[col_dim - 1]*input.n_cols;
+            return whole ? (const char *) mm->src[0]->data + gate->view_offs/sizeof(float)*mm->src[0]->nb[1] : nullptr;
+        };
+        const char * alpha = rows_of(step->src[GGML_DELTA_SRC_ALPHA], 1);
+        const char * beta  = rows_of(step->src[GGML_DELTA_SRC_BETA],  2);
+
+        std::vector<const ggml_tensor *> kept = results;
+        kept.push_back(step);
+        if (alpha && beta && std::count_if(step->src, step->src + GGML_MAX_SRC, [&](const ggml_tensor * t) {
+                    return t && longer.makes(t) && !std::count(results.begin(), results.end(), run.storage(t)); }) == 2 &&
+                longer.needs_only(kept)) {
+            run        = longer;
+            results    = kept;
+            delta_step = step;
+            gates      = { alpha, beta, products[0]->src[0]->type, nullptr, input.n_values };
         }
     }
 
@@ -223,16 +259,48 @@ struct matcher {
             return false;
         }
 
-        if (is_norm && input.n_cols <= TERNARY_TILE_COLS) {
-            take_dense_products();
+        if (may_continue && is_norm) {
+            take_delta_step();
         }
-        if (results.size() == 1) {
+        if (may_continue && results.size() == 1) {
             take_residual();
         }
 
         input.norm_weight = norm_weight ? (const float *) norm_weight->data : nullptr;
         input.signs       = signs       ? (const float *) signs->data       : nullptr;
         return run.end - run.first > 1 && describe(a, input.a) && (!b || describe(b, input.b)) && run.needs_only(results);
+    }
+
+    // asserted, since such a race is seldom lost and so does not show in results
+    bool overwrites_weights() const {
+        const auto start = [](const ggml_tensor * t) { return (uintptr_t) t->data; };
+        for (int i = run.first; i < run.end; ++i) {
+            const ggml_tensor * node = run.graph->nodes[i];
+            if (node->op != GGML_OP_MUL_MAT || ggml_cuda_op_mul_mat_use_fwht(node)) {
+                continue;
+            }
+            for (const ggml_tensor * result : results) {
+                if (start(result) < start(node->src[0]) + ggml_nbytes(node->src[0]) && start(node->src[0]) < start(result) + ggml_nbytes(result)) {
+                    return true;
+                }
+            }
+        }
+        return false;
+    }
+
+    void count() const {
+        static const char * prologues[] = { "ternary input", "ternary norm", "ternary swiglu", "ternary sigmoid", "ternary gated norm" };
+        ggml_cuda_count_fusion(prologues[input.prologue]);
+
+        for (const auto & [name, is_fused] : {
+                std::pair{ "ternary rotation",     input.hadamard != 0 },
+                std::pair{ "ternary shared input", product.matrices[1].weights  != nullptr },
+                std::pair{ "ternary residual",     product.matrices[0].residual != nullptr },
+                std::pair{ "delta net gates",      delta_step != nullptr } }) {
+            if (is_fused) {
+                ggml_cuda_count_fusion(name);
+            }
+        }
     }
 };
 
@@ -244,10 +312,16 @@ int ggml_cuda_try_fuse_ternary(ggml_backend_cuda_context & ctx, const ggml_cgrap
         return 0;
     }
 
+    GGML_ASSERT(!m.overwrites_weights());
+
     ggml_cuda_pool_alloc<float> normed(ctx.pool());
-    if (m.product.dense[0].weights) {
-        m.product.dense_input = m.input.copy = normed.alloc((size_t) m.input.n_values*m.input.n_cols);
+    if (m.delta_step) {
+        m.gates.input = m.input.copy = normed.alloc((size_t) m.input.n_values*m.input.n_cols);
     }
     ggml_cuda_ternary_run(ctx, m.first_mm->src[0]->type, m.input, m.product);
+    if (m.delta_step) {
+        ggml_cuda_delta_step(ctx, m.delta_step, &m.gates);
+    }
+    m.count();
     return m.run.end - 1 - node_idx;
 }

@@ -1,5 +1,8 @@
 // Ternary matrix product for prompts. A thread block takes 128 rows and 64 columns; each warp unpacks
 // its 32 rows into registers and runs them past activation tiles that all warps share.
+//
+// The parts of a row, which the mat-vec gives to its warps, are summed one after another, so a column
+// has the same bits here as there.
 
 #include "ternary-tile.cuh"
 
@@ -13,11 +16,12 @@ static constexpr __host__ __device__ int shared_bytes(ggml_type type) {
 }
 
 template <ggml_type type, bool whole>
-static __global__ void __launch_bounds__(MMQ_WARPS*WARP_SIZE, 2) ternary_mmq(const ternary_product p, const uint3 col_groups) {
+static __global__ void __launch_bounds__(MMQ_WARPS*WARP_SIZE, 2) ternary_mmq(const ternary_product p, const uint3 col_groups, const int n_parts) {
 #ifdef TURING_MMA_AVAILABLE
-    using stager_t = ternary_stager<type, MMQ_WARP_ROWS, whole>;
     constexpr int row_tiles  = MMQ_WARP_ROWS/TERNARY_TILE_ROWS;
-    constexpr int cols_bytes = MMQ_COL_TILES*ternary_tile_bytes(type);
+    constexpr int tile_bytes = ternary_tile_bytes(type);
+    constexpr int cols_bytes = MMQ_COL_TILES*tile_bytes;
+    using stager_t = ternary_stager<type, MMQ_WARP_ROWS, whole>;
 
     extern __shared__ __align__(16) char shared[];
     char * weights = shared + 2*cols_bytes + threadIdx.y*2*stager_t::stage_bytes;
@@ -26,78 +30,87 @@ static __global__ void __launch_bounds__(MMQ_WARPS*WARP_SIZE, 2) ternary_mmq(con
     int unit = position.x;
     const ternary_matrix matrix = ternary_select<MMQ_WARPS*MMQ_WARP_ROWS>(p.matrices, unit);
     const int first_row = (unit*MMQ_WARPS + threadIdx.y)*MMQ_WARP_ROWS;
+    const int first_col = position.y*MMQ_COL_TILES*TERNARY_TILE_COLS;
     const stager_t stager(matrix, first_row, p.n_blocks);
 
-    const int first_tile = position.y*MMQ_COL_TILES;
-    const auto first_col = [&](int c) { return (first_tile + c)*TERNARY_TILE_COLS; };
-
-    const auto fetch_cols = [&](int block) {
+    // the threads of a tile are neighbours; tiles past the end repeat the last one
+    constexpr int copiers = MMQ_WARPS*WARP_SIZE/MMQ_COL_TILES;
+    const int thread = threadIdx.y*WARP_SIZE + threadIdx.x;
+    const int tile   = min(position.y*MMQ_COL_TILES + thread/copiers, (p.n_cols - 1)/TERNARY_TILE_COLS);
+    const char * cols_src = p.tiles + (int64_t) tile*p.n_blocks*tile_bytes + 16*(thread%copiers);
+    char *       cols_dst = shared + thread/copiers*tile_bytes + 16*(thread%copiers);
+    const auto fetch_cols = [&](int stage, int block) {
 #pragma unroll
-        for (int c0 = 0; c0 < MMQ_COL_TILES; c0 += MMQ_WARPS) {
-            const int c = c0 + threadIdx.y;
-            const char * src = p.tiles + ((int64_t) (first_tile + c)*p.n_blocks + block)*ternary_tile_bytes(type) + 16*threadIdx.x;
-            char *       dst = shared + block%2*cols_bytes + c*ternary_tile_bytes(type) + 16*threadIdx.x;
-#pragma unroll
-            for (int i = 0; i < ternary_tile_bytes(type); i += 16*WARP_SIZE) {
-                if (first_col(c) < p.n_cols && i + 16*threadIdx.x < ternary_tile_bytes(type)) {
-                    async_copy<16>(dst + i, src + i);
-                }
+        for (int i = 0; i < tile_bytes; i += 16*copiers) {
+            if (i + 16*copiers <= tile_bytes || i + 16*(thread%copiers) < tile_bytes) {
+                async_copy<16>(cols_dst + stage*cols_bytes + i, cols_src + block*tile_bytes + i);
             }
         }
     };
 
     stager.copy(weights, 0);
-    fetch_cols(0);
+    fetch_cols(0, 0);
     async_commit();
 
     float sum[MMQ_COL_TILES][row_tiles][4] = {};
-    const auto for_sums = [&](auto f) {
-#pragma unroll
-        for (int c = 0; c < MMQ_COL_TILES; ++c) {
-#pragma unroll
-            for (int r = 0; r < row_tiles; ++r) {
-                ternary_for_sums(matrix, first_row + r*TERNARY_TILE_ROWS, first_col(c), p.n_cols, [&](int i, int64_t at) { f(sum[c][r][i], at); });
-            }
-        }
-    };
+    const auto for_sums = [&](auto f) { ternary_for_tiles(sum, matrix, first_row, first_col, p.n_cols, f); };
     if (matrix.residual) {
         for_sums([&](float & value, int64_t at) { value = matrix.residual[at]; });
     }
 
-    for (int block = 0; block < p.n_blocks; ++block) {
-        const int chunk = block/TERNARY_CHUNK_BLOCKS;
-        const int b     = block%TERNARY_CHUNK_BLOCKS;
+    const int n_chunks = (p.n_blocks + TERNARY_CHUNK_BLOCKS - 1)/TERNARY_CHUNK_BLOCKS;
+    int weights_stage = 0;
+    int cols_stage    = 0;
+#pragma unroll 1
+    for (int part = 0; part < n_parts; ++part) {
+#pragma unroll 1
+        for (int chunk = part; chunk < n_chunks; chunk += n_parts, weights_stage ^= 1) {
+            // after the last chunk of all, any will do
+            const int next     = chunk + n_parts < n_chunks ? chunk + n_parts : min(part + 1, n_chunks - 1);
+            const int n_blocks = whole ? TERNARY_CHUNK_BLOCKS : min(TERNARY_CHUNK_BLOCKS, p.n_blocks - chunk*TERNARY_CHUNK_BLOCKS);
 
-        async_wait<0>();
-        __syncthreads();
-        if (block + 1 < p.n_blocks) {
-            fetch_cols(block + 1);
-        }
-        if (b == 0 && block + TERNARY_CHUNK_BLOCKS < p.n_blocks) {
-            stager.copy(weights + (chunk + 1)%2*stager_t::stage_bytes, chunk + 1);
-        }
-        async_commit();
+            __syncwarp();
+            stager.copy(weights + (weights_stage ^ 1)*stager_t::stage_bytes, next);
+#pragma unroll 1
+            for (int b = 0; b < n_blocks; ++b, cols_stage ^= 1) {
+                async_wait<0>();
+                __syncthreads();
+                fetch_cols(cols_stage ^ 1, b + 1 < n_blocks ? chunk*TERNARY_CHUNK_BLOCKS + b + 1 : next*TERNARY_CHUNK_BLOCKS);
+                async_commit();
 
-        const char * row = weights + chunk%2*stager_t::stage_bytes + threadIdx.x/4*ternary_stage_stride(type) + b*ternary_block_bytes(type);
-        ternary_row<type> rows[2*row_tiles];
+                const char * row = weights + weights_stage*stager_t::stage_bytes + threadIdx.x/4*ternary_stage_stride(type) + b*ternary_block_bytes(type);
+                ternary_row<type> rows[2*row_tiles];
 #pragma unroll
-        for (int r = 0; r < 2*row_tiles; ++r) {
-            rows[r].unpack(row + 8*r*ternary_stage_stride(type), threadIdx.x%4);
-        }
+                for (int r = 0; r < 2*row_tiles; ++r) {
+                    rows[r].unpack(row + 8*r*ternary_stage_stride(type), threadIdx.x%4);
+                }
 #pragma unroll
-        for (int c = 0; c < MMQ_COL_TILES; ++c) {
-            ternary_cols<type> cols;
-            cols.load(shared + block%2*cols_bytes + c*ternary_tile_bytes(type), threadIdx.x);
+                for (int c = 0; c < MMQ_COL_TILES; ++c) {
+                    ternary_cols<type> cols;
+                    cols.template load<true>(shared + cols_stage*cols_bytes + c*tile_bytes, threadIdx.x);
 #pragma unroll
-            for (int r = 0; r < row_tiles; ++r) {
-                ternary_accumulate(sum[c][r], rows[2*r], rows[2*r + 1], cols);
+                    for (int r = 0; r < row_tiles; ++r) {
+                        ternary_accumulate(sum[c][r], rows[2*r], rows[2*r + 1], cols);
+                    }
+                }
             }
         }
-    }
 
-    for_sums([&](float value, int64_t at) { matrix.dst[at] = value; });
+        // The total waits in dst, for lack of registers. No other thread touches these values, and an atomic
+        // addition, which rounds like any other, is not waited for.
+        if (part == 0) {
+            for_sums([&](float value, int64_t at) { matrix.dst[at] = value; });
+        } else {
+            for_sums([&](float value, int64_t at) { atomicAdd(matrix.dst + at, value); });
+        }
+#pragma unroll
+        for (int i = 0; i < MMQ_COL_TILES*row_tiles*4; ++i) {
+            sum[i/4/row_tiles][i/4%row_tiles][i%4] = 0.0f;
+        }
+    }
+    async_wait<0>();
 #else
-    GGML_UNUSED_VARS(p, col_groups);
+    GGML_UNUSED_VARS(p, col_groups, n_parts);
     NO_DEVICE_CODE;
 #endif // TURING_MMA_AVAILABLE
 }
@@ -109,7 +122,8 @@ static void launch(const ternary_product & p, cudaStream_t stream) {
     const int blocks     = ternary_count_units(p.matrices, MMQ_WARPS*MMQ_WARP_ROWS)*col_groups;
 
     CUDA_SET_SHARED_MEMORY_LIMIT((ternary_mmq<type, whole>), shared_bytes(type));
-    ternary_mmq<type, whole><<<blocks, dim3(WARP_SIZE, MMQ_WARPS), shared_bytes(type), stream>>>(p, init_fastdiv_values(col_groups));
+    ternary_mmq<type, whole><<<blocks, dim3(WARP_SIZE, MMQ_WARPS), shared_bytes(type), stream>>>(
+        p, init_fastdiv_values(col_groups), ternary_count_parts(p.n_blocks));
     CUDA_CHECK(cudaGetLastError());
 }
 

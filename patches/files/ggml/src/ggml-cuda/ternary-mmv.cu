@@ -3,74 +3,18 @@
 
 #include "ternary-tile.cuh"
 
-#define MMV_MAX_WARPS 4
-#define MMV_STAGES    2
-
-#ifdef TURING_MMA_AVAILABLE
-static __device__ __forceinline__ float add_bf16(float sum, uint32_t first_pair, uint32_t second_pair, float4 x) {
-    sum = __fmaf_rn(__uint_as_float(first_pair << 16),        x.x, sum);
-    sum = __fmaf_rn(__uint_as_float(first_pair & 0xFFFF0000), x.y, sum);
-    sum = __fmaf_rn(__uint_as_float(second_pair << 16),       x.z, sum);
-    return __fmaf_rn(__uint_as_float(second_pair & 0xFFFF0000), x.w, sum);
-}
-
-static __device__ __forceinline__ void dense_row(const ternary_product & p, int row, float * partial) {
-    const ternary_matrix matrix = ternary_select<1>(p.dense, row);
-    const int      n_units = p.n_blocks*QK_TERNARY/8;
-    const int      first   = threadIdx.y*WARP_SIZE + threadIdx.x;
-    const uint4 *  weights = (const uint4 *) matrix.weights + (int64_t) row*n_units;
-    const float4 * input   = (const float4 *) p.dense_input;
-
-    // so few threads cannot hide one trip to memory after another
-    for (int i = 8*first; i < n_units; i += 8*blockDim.y*WARP_SIZE) {
-        asm volatile("prefetch.global.L2 [%0];" :: "l"(weights + i));
-    }
-
-    float sum[TERNARY_TILE_COLS] = {};
-#pragma unroll 1
-    for (int i = first; i < n_units; i += blockDim.y*WARP_SIZE) {
-        const uint4 w = weights[i];
-#pragma unroll
-        for (int col = 0; col < TERNARY_TILE_COLS; ++col) {
-            const float4 * x = input + 2*(min(col, p.n_cols - 1)*n_units + i);
-            sum[col] = add_bf16(add_bf16(sum[col], w.x, w.y, x[0]), w.z, w.w, x[1]);
-        }
-    }
-#pragma unroll
-    for (int col = 0; col < TERNARY_TILE_COLS; ++col) {
-        sum[col] = warp_reduce_sum(sum[col]);
-        if (threadIdx.x == 0) {
-            partial[threadIdx.y*TERNARY_TILE_COLS + col] = sum[col];
-        }
-    }
-    __syncthreads();
-
-    if (threadIdx.y == 0 && threadIdx.x < p.n_cols) {
-        float total = 0.0f;
-#pragma unroll 1
-        for (int warp = 0; warp < blockDim.y; ++warp) {
-            total += partial[warp*TERNARY_TILE_COLS + threadIdx.x];
-        }
-        matrix.dst[threadIdx.x*matrix.n_rows + row] = total;
-    }
-}
-#endif // TURING_MMA_AVAILABLE
+#define MMV_STAGES 2
 
 template <ggml_type type, bool whole>
-static __global__ void __launch_bounds__(MMV_MAX_WARPS*WARP_SIZE, type == GGML_TYPE_Q2_0 ? 4 : 5)
-ternary_mmv(const ternary_product p, const int n_dense, const uint3 n_tiles) {
+static __global__ void __launch_bounds__(TERNARY_MAX_PARTS*WARP_SIZE, type == GGML_TYPE_Q2_0 ? 4 : 5)
+ternary_mmv(const ternary_product p, const uint3 n_tiles) {
 #ifdef TURING_MMA_AVAILABLE
     using stager_t = ternary_stager<type, TERNARY_TILE_ROWS, whole>;
     constexpr int warp_bytes = MMV_STAGES*stager_t::stage_bytes;
 
     extern __shared__ __align__(16) char shared[];
 
-    if (blockIdx.x < n_dense) {
-        dense_row(p, blockIdx.x, (float *) shared);
-        return;
-    }
-
-    const uint2 position = fast_div_modulo(blockIdx.x - n_dense, n_tiles);
+    const uint2 position = fast_div_modulo(blockIdx.x, n_tiles);
     int unit = position.x;
     const ternary_matrix matrix = ternary_select<TERNARY_TILE_ROWS>(p.matrices, unit);
     const stager_t stager(matrix, unit*TERNARY_TILE_ROWS, p.n_blocks);
@@ -139,28 +83,20 @@ ternary_mmv(const ternary_product p, const int n_dense, const uint3 n_tiles) {
         ternary_for_sums(matrix, first_row, first_col, p.n_cols, [&](int i, int64_t at) { matrix.dst[at] = sum[i]; });
     }
 #else
-    GGML_UNUSED_VARS(p, n_dense, n_tiles);
+    GGML_UNUSED_VARS(p, n_tiles);
     NO_DEVICE_CODE;
 #endif // TURING_MMA_AVAILABLE
 }
 
-// This sets the order of the float sum, so it may depend on the row length alone.
-static int count_warps(int n_blocks) {
-    const int n_chunks = (n_blocks + TERNARY_CHUNK_BLOCKS - 1)/TERNARY_CHUNK_BLOCKS;
-    return std::min(n_chunks, n_chunks <= 10 ? 2 : MMV_MAX_WARPS);
-}
-
 template <ggml_type type>
 static void launch(const ternary_product & p, cudaStream_t stream) {
-    const int n_warps = count_warps(p.n_blocks);
+    const int n_warps = ternary_count_parts(p.n_blocks);
     const int n_tiles = (p.n_cols + TERNARY_TILE_COLS - 1)/TERNARY_TILE_COLS;
-    const int n_dense = ternary_count_units(p.dense, 1);
-    GGML_ASSERT(n_dense == 0 || n_tiles == 1);
 
     const auto   kernel = ternary_has_whole_chunks(p) ? ternary_mmv<type, true> : ternary_mmv<type, false>;
-    const int    blocks = n_dense + ternary_count_units(p.matrices, TERNARY_TILE_ROWS)*n_tiles;
+    const int    blocks = ternary_count_units(p.matrices, TERNARY_TILE_ROWS)*n_tiles;
     const size_t shared = n_warps*MMV_STAGES*TERNARY_TILE_ROWS*ternary_stage_stride(type);
-    kernel<<<blocks, dim3(WARP_SIZE, n_warps), shared, stream>>>(p, n_dense, init_fastdiv_values(n_tiles));
+    kernel<<<blocks, dim3(WARP_SIZE, n_warps), shared, stream>>>(p, init_fastdiv_values(n_tiles));
     CUDA_CHECK(cudaGetLastError());
 }
 

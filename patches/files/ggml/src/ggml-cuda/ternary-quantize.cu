@@ -131,9 +131,10 @@ static __global__ void __launch_bounds__(1024) ternary_quantize(const ternary_in
     ((char4 *) tile)[((reg/4*TERNARY_TILE_COLS + c)*4 + lane)*4 + reg%4] = make_char4(at(0), at(1), at(2), at(3));
 
     if (threadIdx.x%lanes == 0) {
-        ternary_col_pair & pair = ((ternary_col_pair *) (tile + TERNARY_TILE_COLS*QK_TERNARY))[4*(threadIdx.x/lanes) + c/2];
-        pair.offset[c%2] = -sum;
-        pair.scale[c%2]  = largest/127.0f;
+        ternary_tile_scales & to = ((ternary_tile_scales *) (tile + TERNARY_TILE_COLS*QK_TERNARY))[threadIdx.x/lanes];
+        int * offsets = (int *) &to.offsets[c/2];
+        to.pairs[c/2].offset[c%2] = offsets[c%2] = offsets[2 + c%2] = -sum;
+        to.pairs[c/2].scale[c%2]  = largest/127.0f;
     }
 #else
     GGML_UNUSED_VARS(in, tiles);

@@ -4,17 +4,23 @@
 //
 // Four lanes share a row's block of 128 weights. Each unpacks 8 registers of 4 codes, and a code is the weight plus 1.
 // An activation tile holds int8 values as [register / 4][column][lane][register % 4][byte],
-// then for each scale and each pair of columns a ternary_col_pair. The tiles of the same columns are adjacent.
+// then a ternary_tile_scales for each scale. The tiles of the same columns are adjacent.
 
 #include "async-copy.cuh"
 #include "ternary.cuh"
 
 #define TERNARY_TILE_ROWS    16
 #define TERNARY_CHUNK_BLOCKS 4 // blocks of a row that are staged together: the fewest that keep the copies aligned
+#define TERNARY_MAX_PARTS    4
 
 struct alignas(16) ternary_col_pair {
     int   offset[2]; // minus the sum of the values, which turns codes into weights
     float scale[2];
+};
+
+struct ternary_tile_scales {
+    ternary_col_pair pairs[TERNARY_TILE_COLS/2];
+    int4             offsets[TERNARY_TILE_COLS/2]; // a pair's again, twice over, as an MMA takes them
 };
 
 static constexpr __host__ __device__ int ternary_block_bytes(ggml_type type) {
@@ -99,10 +105,13 @@ struct ternary_row {
 // a lane's part of an activation tile
 template <ggml_type type>
 struct ternary_cols {
-    uint4            values[2];
-    ternary_col_pair pair[ternary_scales(type)];
+    uint4  values[2];
+    int4   offsets[ternary_scales(type)];
+    float2 scales[ternary_scales(type)];
 
-    // `lane` is threadIdx.x, or any lane that has a column if this one has none
+    // `lane` is threadIdx.x, or any lane that has a column if this one has none.
+    // `reused` spends a load to save four moves for each tile of rows.
+    template <bool reused = false>
     __device__ __forceinline__ void load(const char * tile, int lane) {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
@@ -110,7 +119,10 @@ struct ternary_cols {
         }
 #pragma unroll
         for (int s = 0; s < ternary_scales(type); ++s) {
-            pair[s] = ((const ternary_col_pair *) (tile + TERNARY_TILE_COLS*QK_TERNARY))[4*s + threadIdx.x%4];
+            const ternary_tile_scales & from = ((const ternary_tile_scales *) (tile + TERNARY_TILE_COLS*QK_TERNARY))[s];
+            const ternary_col_pair      pair = from.pairs[threadIdx.x%4];
+            offsets[s] = reused ? from.offsets[threadIdx.x%4] : make_int4(pair.offset[0], pair.offset[1], pair.offset[0], pair.offset[1]);
+            scales[s]  = make_float2(pair.scale[0], pair.scale[1]);
         }
     }
 };
@@ -136,8 +148,8 @@ static __device__ __forceinline__ void ternary_accumulate(
     constexpr int halves = 2/ternary_scales(type);
 #pragma unroll
     for (int s = 0; s < ternary_scales(type); ++s) {
-        const ternary_col_pair & pair = cols.pair[s];
-        int dot[4] = { pair.offset[0], pair.offset[1], pair.offset[0], pair.offset[1] };
+        const float scale[2] = { cols.scales[s].x, cols.scales[s].y };
+        int dot[4] = { cols.offsets[s].x, cols.offsets[s].y, cols.offsets[s].z, cols.offsets[s].w };
 #pragma unroll
         for (int h = s*halves; h < (s + 1)*halves; ++h) {
             ternary_mma(dot, top.codes + 4*h,     bottom.codes + 4*h,     cols.values[h].x, cols.values[h].y);
@@ -145,7 +157,7 @@ static __device__ __forceinline__ void ternary_accumulate(
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            sum[i] = __fmaf_rn(__fmul_rn((i < 2 ? top : bottom).scale[s], pair.scale[i%2]), (float) dot[i], sum[i]);
+            sum[i] = __fmaf_rn(__fmul_rn((i < 2 ? top : bottom).scale[s], scale[i%2]), (float) dot[i], sum[i]);
         }
     }
 }
@@ -214,7 +226,34 @@ static __device__ __forceinline__ void ternary_for_sums(const ternary_matrix & m
     }
 }
 
+// calls f(sum, offset in dst) for those of a warp's sums that lie inside the result
+template <int col_tiles, int row_tiles, typename F>
+static __device__ __forceinline__ void ternary_for_tiles(
+        float (&sum)[col_tiles][row_tiles][4], const ternary_matrix & matrix, int first_row, int first_col, int n_cols, F f) {
+    int row = first_row + threadIdx.x/4;
+    int col = first_col + threadIdx.x%4*2;
+    asm volatile("" : "+r"(row), "+r"(col)); // or all the offsets are worked out early, and spilled
+
+    int64_t at = (int64_t) col*matrix.n_rows + row;
+#pragma unroll
+    for (int c = 0; c < 2*col_tiles; at += (c%2 ? TERNARY_TILE_COLS - 1 : 1)*matrix.n_rows, ++c) {
+#pragma unroll
+        for (int r = 0; r < 2*row_tiles; ++r) {
+            if (row + 8*r < matrix.n_rows && col + c/2*TERNARY_TILE_COLS + c%2 < n_cols) {
+                f(sum[c/2][r/2][r%2*2 + c%2], at + 8*r);
+            }
+        }
+    }
+}
+
 #endif // TURING_MMA_AVAILABLE
+
+// Chunk i of a row belongs to part i % count. Every kernel sums each part in order, the first on top of
+// the residual, and then adds the parts in order. So the count may depend on the row's length alone.
+static inline int ternary_count_parts(int n_blocks) {
+    const int n_chunks = (n_blocks + TERNARY_CHUNK_BLOCKS - 1)/TERNARY_CHUNK_BLOCKS;
+    return std::min(n_chunks, n_chunks <= 10 ? 2 : TERNARY_MAX_PARTS);
+}
 
 template <int count>
 static int ternary_count_units(const ternary_matrix (&matrices)[count], int rows) {

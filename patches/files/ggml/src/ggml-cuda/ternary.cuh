@@ -4,13 +4,12 @@
 //
 // Activations are quantized once into tiles of 8 columns by 128 values, in the order in which the
 // weights unpack. A block's sum is an exact integer, and the order of the float sum over blocks
-// depends on the matrix alone, so up to 8 columns cost the same and none affects another.
+// depends on the matrix alone, so a column has the same bits in every kernel, whatever is beside it.
 
 #include "common.cuh"
 
 #define TERNARY_TILE_COLS    8
 #define TERNARY_MAX_MATRICES 3
-#define TERNARY_MAX_DENSE    2
 
 // wider batches take the matrix kernel
 #define TERNARY_MMV_MAX_COLS 32
@@ -21,7 +20,7 @@ static constexpr __host__ __device__ int ternary_scales(ggml_type type) {
 }
 
 static constexpr __host__ __device__ int ternary_tile_bytes(ggml_type type) {
-    return TERNARY_TILE_COLS*(QK_TERNARY + 8*ternary_scales(type));
+    return TERNARY_TILE_COLS*(QK_TERNARY + 16*ternary_scales(type));
 }
 
 static inline size_t ternary_tiles_size(ggml_type type, int64_t n_values, int64_t n_cols) {
@@ -72,16 +71,15 @@ struct ternary_product {
     const char *   tiles;
     int            n_blocks;
     int            n_cols;
-
-    // A few BF16 rows can ride along in the mat-vec, where a launch of their own would cost more than
-    // their work. They multiply dense_input, which is not quantized.
-    ternary_matrix dense[TERNARY_MAX_DENSE];
-    const float *  dense_input;
 };
 
 void ternary_quantize_cuda(ggml_type type, const ternary_input & input, char * tiles, cudaStream_t stream);
 void ternary_mmv_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream);
+void ternary_mmv_wide_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream);
 void ternary_mmq_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream);
+
+// which of the two mat-vecs is the faster
+bool ternary_should_go_wide(const ternary_product & product, int n_sms);
 
 bool ggml_cuda_should_use_ternary(const ggml_tensor * src0, const ggml_tensor * src1, const ggml_tensor * dst, int cc);
 void ggml_cuda_mul_mat_ternary(ggml_backend_cuda_context & ctx, const ggml_tensor * src0, const ggml_tensor * src1, ggml_tensor * dst);

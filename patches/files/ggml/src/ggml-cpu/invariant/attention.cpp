@@ -1,4 +1,4 @@
-// Flash attention of up to 8 tokens over an F16 cache.
+// Flash attention of a small batch over an F16 cache.
 //
 // The cells that a token may see are listed in order and taken a tile at a time, so its sums depend on
 // neither the padding nor the other tokens. Heads that share keys and values share their conversion.

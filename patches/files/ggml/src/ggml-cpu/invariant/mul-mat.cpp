@@ -1,4 +1,4 @@
-// Products of quantised weights with up to 8 columns, which read the weights once.
+// Products of quantised weights with a small batch of columns, which read the weights once.
 
 #define GGML_COMMON_DECL_CPP
 #define GGML_COMMON_IMPL_CPP

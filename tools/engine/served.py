@@ -1,0 +1,145 @@
+"""llama-server on Bonsai 2.5's shape, at its sampling, on the whole card and on a part of it.
+
+Random weights accept no drafts, so the server is told to accept them at random.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gguf_graft.engine.builds import Build
+from gguf_graft.engine.sources import fetch_source
+from gguf_graft.measure.completions import complete
+from gguf_graft.serving.client import Client
+from gguf_graft.serving.server import start_server
+from gguf_graft.serving.settings import ServeSettings, serve_settings
+from gguf_graft.serving.tunings import untuned
+from tools.engine import requests
+from tools.engine.lab import Lab, made_up_prompt
+from tools.engine.small_card import small_card
+from tools.record import Report
+
+ACCEPTANCE, POOR_ACCEPTANCE = 0.7, 0.1
+REPLY, DRAFTED_REPLY = 128, 600
+PROMPT, DEPTH = 4096, 120_000
+
+Timings = Mapping[str, Any]
+
+
+def measure(lab: Lab, report: Report, small: bool = False) -> None:
+    stock_model, model = lab.full_pair()
+    with small_card(lab) if small else nullcontext():
+        with _serving(replace(_settings(stock_model), invariant=False), lab.stock) as client:
+            stock, theirs = _rate(_reply(client)), _prompt_rate(client)
+        with _serving(_settings(model), lab.fork) as client:
+            plain = _rate(_reply(client))
+        with _serving(_simulating(_settings(model, 3), ACCEPTANCE), lab.fork) as client:
+            fixed = _reply(client, DRAFTED_REPLY)
+        default = untuned(_settings(model, None), lab.fork)
+        with _serving(_simulating(default, ACCEPTANCE), lab.fork) as client:
+            chosen, ours = _reply(client, 2 * DRAFTED_REPLY), _prompt_rate(client)
+        with _serving(_simulating(default, POOR_ACCEPTANCE), lab.fork) as client:
+            poor = _reply(client, DRAFTED_REPLY // 2)
+    report.samples |= {"3 drafts": fixed, "untuned": chosen, "untuned, poor acceptance": poor}
+
+    def add(name: str, value: float, whole: str | None = None, part: str | None = None) -> None:
+        report.add(name, value, part if small else whole)
+
+    add("stock, plain: tok/s", stock)
+    add("fork, plain: tok/s", plain)
+    add("fork, plain: times stock", plain / stock, ">= 2", ">= 2.25")
+    add("a round of 3 drafts, in steps", _round(fixed) * plain, "<= 1.35", "<= 1.25")
+    name = f"untuned, simulated acceptance {ACCEPTANCE}"
+    add(f"{name}: tok/s", _rate(chosen))
+    add(f"{name}: times stock's plain", _rate(chosen) / stock, ">= 3.5", ">= 4.5")
+    name = f"untuned, simulated acceptance {POOR_ACCEPTANCE}: times our plain"
+    add(name, _rate(poor) / plain, ">= 0.97", ">= 0.97")
+    add(f"a prompt of {PROMPT:,}, stock: tok/s", theirs)
+    add(f"a prompt of {PROMPT:,}, untuned: tok/s", ours)
+
+
+def sampling(lab: Lab, report: Report) -> None:
+    """What a request's options cost plain decoding on the whole card, where a step is shortest."""
+    usual = requests.plain_request(REPLY)
+    kinds = {
+        "presence penalty 1.5": ({**usual, "presence_penalty": 1.5}, "<= 3"),
+        "repeat penalty 1.1": ({**usual, "repeat_penalty": 1.1}, "<= 3"),
+        "100 tools": (requests.tools_request(REPLY), "<= 5"),
+        "a JSON schema": (requests.schema_request(REPLY), "<= 5"),
+    }
+    template = requests.template_arguments(lab.fork.source_dir or fetch_source().tree)
+    settings = _settings(lab.full("PTQ1_0"), ctx=32768, more=template)
+    with _serving(settings, lab.fork) as client:
+        for name, (request, target) in kinds.items():
+            rates: list[list[float]] = [[], []]
+            for seed in range(3):
+                found = complete(client, {**request, "seed": seed}).timings
+                # The same depth without the options, since a long prompt slows any reply.
+                prompt = made_up_prompt(found["prompt_n"] + found["cache_n"])
+                rates[0].append(_rate(found))
+                rates[1].append(_rate(_reply(client, prompt=prompt)))
+                if found["predicted_n"] < REPLY // 2:
+                    raise RuntimeError(f"the reply with {name} is too short to time")
+            report.samples[f"{name}: tok/s with and without"] = rates
+            report.add(f"{name}: cost, %", 100 * (1 - max(rates[0]) / max(rates[1])), target)
+
+
+def deep(lab: Lab, report: Report) -> None:
+    """The prompt is read once, and its saved state serves the other three servers."""
+    model, prompt = lab.full("PTQ1_0"), made_up_prompt(DEPTH)
+    is_saved, state = False, {"filename": "deep.slot"}
+    for label, card in (("whole card", nullcontext()), ("24 multiprocessors", small_card(lab))):
+        seconds = {}
+        with card:
+            for draft in (3, 0):
+                more = ["--slot-save-path", str(lab.folder), "--cache-ram", "0"]
+                settings = _simulating(_settings(model, draft, DEPTH + 1024, more), ACCEPTANCE)
+                with _serving(settings, lab.fork) as client:
+                    if not is_saved:
+                        client.post("/completion", {"prompt": prompt[:-8], "n_predict": 1})
+                    client.post(f"/slots/0?action={'restore' if is_saved else 'save'}", state)
+                    seconds[draft], is_saved = _round(_reply(client, 2 * REPLY, prompt)), True
+        report.add(f"{label}, plain at {DEPTH:,}: tok/s", 1 / seconds[0])
+        report.add(f"{label}: a round of 3 drafts, in steps", seconds[3] / seconds[0], "<= 1.45")
+    (lab.folder / state["filename"]).unlink()
+
+
+def _settings(
+    model: Path, draft: int | None = 0, ctx: int = 8192, more: list[str] | None = None
+) -> ServeSettings:
+    return serve_settings(model, ctx=ctx, draft=draft, cache_type="q4_0", server_args=more or ())
+
+
+def _simulating(settings: ServeSettings, acceptance: float) -> ServeSettings:
+    rates = ",".join(f"{acceptance ** (i + 1):.6g}" for i in range(settings.serving.draft))
+    simulate = ("--spec-synth-rates", rates) if rates else ()
+    return replace(settings, server_args=(*settings.server_args, *simulate))
+
+
+@contextmanager
+def _serving(settings: ServeSettings, build: Build) -> Iterator[Client]:
+    with start_server(settings, build) as server:
+        _reply(server.client, REPLY if settings.drafts else 8)  # the warm-up
+        yield server.client
+
+
+def _reply(client: Client, tokens: int = REPLY, prompt: list[int] | None = None) -> Timings:
+    request = {"prompt": prompt or "Explain", "n_predict": tokens, "ignore_eos": True, "seed": 1}
+    return dict(client.post("/completion", {**request, **requests.SAMPLING}, "timings")["timings"])
+
+
+def _rate(timings: Timings) -> float:
+    """A reply's first token comes with its prompt."""
+    return float(1000 * (timings["predicted_n"] - 1) / timings["predicted_ms"])
+
+
+def _round(timings: Timings) -> float:
+    """In seconds. A plain step is a round without drafts."""
+    rounds = timings["predicted_n"] - 1 - timings.get("draft_n_accepted", 0)
+    return float(timings["predicted_ms"] / 1000 / rounds)
+
+
+def _prompt_rate(client: Client) -> float:
+    return float(_reply(client, 1, made_up_prompt(PROMPT))["prompt_per_second"])
