@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 from gguf_graft import __version__
-from gguf_graft.cli import output
+from gguf_graft.cli import interrupts, output
 from gguf_graft.cli.commands import (
     build,
     convert,
@@ -27,11 +26,11 @@ from gguf_graft.cli.commands import (
     train,
     upkeep,
 )
+from gguf_graft.cli.interrupts import EXIT_INTERRUPTED
 from gguf_graft.errors import CheckFailed, GraftError
 
 EXIT_CHECK_FAILED = 1
 EXIT_BAD_INPUT = 2
-EXIT_INTERRUPTED = 130
 EXIT_BROKEN_PIPE = 141
 
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
@@ -107,6 +106,8 @@ def run(argv: Sequence[str]) -> int:
     output.begin(args)
 
     def fail(code: int, kind: str, message: str, hint: str = "") -> int:
+        if interrupts.pressed:  # the error is that of a child that got the same Ctrl-C
+            code, kind, message, hint = EXIT_INTERRUPTED, "Interrupted", "interrupted", ""
         output.print_error(kind, message, hint, as_json)
         return code
 
@@ -135,12 +136,14 @@ def run(argv: Sequence[str]) -> int:
         where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str) else ""
         hint = "Check the path, its permissions and the free space."
         return fail(EXIT_BAD_INPUT, "OSError", f"{where}{error.strerror or error}", hint)
-    if code == EXIT_INTERRUPTED:
-        return fail(code, "Interrupted", "interrupted")
+    except Exception:
+        if not interrupts.pressed:
+            raise
+    if interrupts.pressed or code == EXIT_INTERRUPTED:
+        return fail(EXIT_INTERRUPTED, "Interrupted", "interrupted")
     return int(code)
 
 
 def main() -> NoReturn:
     """The console script."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as for Ctrl-C
-    sys.exit(run(sys.argv[1:]))
+    interrupts.exit_with(lambda: run(sys.argv[1:]))
