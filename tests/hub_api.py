@@ -37,6 +37,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        if faults := hub.faults.get((self.command, path.rpartition("/")[2])):
+            return self.answer(*faults.pop(0))
         if not (match := _API.fullmatch(path) or _FILE.fullmatch(path)):
             return self.answer(404)
         name, verb, revision, inner = match.groups()
@@ -64,8 +66,11 @@ class _Handler(BaseHTTPRequestHandler):
     def send_file(self, path: Path) -> None:
         data = path.read_bytes()
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
+        if path.name in self.server.hub.stated:
+            headers["X-Linked-Etag"] = f'"{self.server.hub.stated[path.name]}"'
         if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
             part = data[(first := int(asked[1])) : int(asked[2]) + 1]
+            self.server.hub.sent += len(part)
             span = f"bytes {first}-{first + len(part) - 1}/{len(data)}"
             return self.answer(206, part, headers | {"Content-Range": span})
         if self.command == "GET":
@@ -81,6 +86,8 @@ def serving(place: Path):
     server.hub = hub = SimpleNamespace(
         url=url, folder=place / "hub", cache=place / "cache", gated=set(), requests=[], fetched=[]
     )
+    hub.faults = {}  # by method and the path's last part, a list of status, body and headers
+    hub.stated, hub.sent = {}, 0  # the sha256 of each large file; the bytes served by range
     hub.folder.mkdir()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     with server, pytest.MonkeyPatch.context() as patch:

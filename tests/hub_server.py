@@ -20,12 +20,14 @@ class Site:
 
     Each request to `files` takes the next of `faults`, which is None, a status code, or one of
     "ignore-range", "wrong-range", "gzip", "html", "hang-up", "drop", "stall", or a function.
+    Each request to `hub` takes the next of `hub_faults`: None, or a status code and headers.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.faults = deque()
+        self.faults, self.hub_faults = deque(), deque()
         self.etags = True
+        self.lapsed = 0  # the links that the hub signed up to this request are refused
         self.token = None  # the one that the hub demands
         self.stated = {}  # the sha256 that the hub claims, by file name
         self.sent = 0
@@ -64,12 +66,15 @@ class _Hub(_Handler):
         site = self.site
         site.hub_requests.append((self.path, self.headers))
         match = re.fullmatch(r"/owner/repo/resolve/[^/]+/(.+)", self.path)
-        if site.token and self.headers["Authorization"] != f"Bearer {site.token}":
+        if site.hub_faults and (fault := site.hub_faults.popleft()):
+            self.answer(*fault)
+        elif site.token and self.headers["Authorization"] != f"Bearer {site.token}":
             self.answer(401)
         elif not match:
             self.answer(404)
         else:
-            headers = {"Location": f"{site.files}/{match[1]}?sig=1", "X-Repo-Commit": COMMIT}
+            link = f"{site.files}/{match[1]}?sig={len(site.hub_requests)}"
+            headers = {"Location": link, "X-Repo-Commit": COMMIT}
             if match[1] in site.stated:
                 headers["X-Linked-Etag"] = f'"{site.stated[match[1]]}"'
             self.answer(302, headers)
@@ -91,7 +96,10 @@ class _Files(_Handler):
             fault()
         path = site.folder / unquote(urlsplit(self.path).path[1:])
         self.close_connection = fault in ("hang-up", "drop", "stall")
-        if isinstance(fault, int):
+        signed = re.search(r"sig=(\d+)", self.path)
+        if signed and int(signed[1]) <= site.lapsed:
+            self.answer(403)
+        elif isinstance(fault, int):
             self.answer(fault, {"Retry-After": 1} if fault == 429 else {})
         elif fault == "html":
             self.answer(200, {"Content-Type": "text/html"}, b"<html>Sign in</html>")

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import filelock
 import platformdirs
 
 from gguf_graft.progress import Observer
+from gguf_graft.storage.temporary import scratch_folder
 
 
 def home() -> Path:
@@ -56,11 +56,6 @@ def creating(folder: Path, observer: Observer) -> Iterator[Path | None]:
         if folder.is_dir():
             yield None
             return
-        scratch = folder.with_name(f".{folder.name}.partial")
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        try:
+        with scratch_folder("cache", folder.parent) as scratch:
             yield scratch
             scratch.rename(folder)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)

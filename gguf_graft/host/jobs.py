@@ -8,13 +8,13 @@ import os
 import pickle
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from gguf_graft import errors
 from gguf_graft.host.programs import child
+from gguf_graft.storage.temporary import scratch_folder
 
 Events = Iterator[dict[str, Any]]
 
@@ -35,8 +35,8 @@ def run_in_child(
 
     A GraftError there is raised here. Of any other end, `explain` gets the log and the exit code.
     """
-    with tempfile.TemporaryDirectory() as scratch:
-        arguments, log = Path(scratch, "request"), Path(scratch, "log")
+    with scratch_folder("job") as scratch:
+        arguments, log = scratch / "request", scratch / "log"
         arguments.write_bytes(pickle.dumps(request))
         root = Path(errors.__file__).parent.parent
         command = [sys.executable, "-c", _START.format(__name__, module), str(root), str(arguments)]

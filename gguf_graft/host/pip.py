@@ -5,12 +5,12 @@ pip does the fetching, so its mirrors, certificates, proxies and logins all appl
 
 import os
 import sys
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gguf_graft.errors import BuildError
 from gguf_graft.host.programs import capture, telling_line
+from gguf_graft.storage.temporary import scratch_folder
 
 # `pip download` asks a source archive's build back end for its metadata. This one answers from
 # PKG-INFO, so that no build tool is installed and none of the archive's code runs.
@@ -27,9 +27,7 @@ def prepare_metadata_for_build_wheel(metadata_directory, config_settings=None):
 
 def download_source_archive(package: str, version: str, sha256: str, target: Path) -> None:
     """Fetch a scikit-build-core project's source archive. pip checks the hash before unpacking."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent) as name:
-        scratch = Path(name)
+    with scratch_folder("pip", target.parent) as scratch:
         backend = scratch / "scikit_build_core"
         backend.mkdir()
         (backend / "__init__.py").touch()
@@ -39,9 +37,10 @@ def download_source_archive(package: str, version: str, sha256: str, target: Pat
         wanted = scratch / "requirements.txt"
         wanted.write_text(f"{package}=={version} --hash=sha256:{sha256}\n")
         options = ["--no-deps", "--no-build-isolation", "--no-binary", package]
+        paths = filter(None, [str(scratch), os.environ.get("PYTHONPATH")])
         ok, output = _pip(
             ["download", *options, "-r", str(wanted), "-d", str(scratch / "got")],
-            {"PYTHONPATH": os.pathsep.join(filter(None, [name, os.environ.get("PYTHONPATH")]))},
+            {"PYTHONPATH": os.pathsep.join(paths)},
         )
         if not ok:
             cause = (
@@ -69,4 +68,5 @@ def install_wheels(requirements: Sequence[str], folder: Path) -> None:
 
 def _pip(arguments: Sequence[str], env: Mapping[str, str]) -> tuple[bool, str]:
     command = [sys.executable, "-m", "pip", "--disable-pip-version-check", "--no-input"]
-    return capture([*command, *arguments], env={**os.environ, **env})
+    with scratch_folder("pip") as scratch:  # pip leaves its own files behind when it is stopped
+        return capture([*command, *arguments], env={**os.environ, **env, "TMPDIR": str(scratch)})

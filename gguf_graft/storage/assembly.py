@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from gguf_graft.progress import Progress
 from gguf_graft.storage.checksums import SUMS, encode_sums
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import LocalSource
+from gguf_graft.storage.temporary import scratch_folder
 from gguf_graft.storage.writer import write
 
 
@@ -51,9 +51,9 @@ def assembling(target: Path, check: Callable[[], None]) -> Iterator[Assembly]:
     `check` raises if what is at `target` must be kept. It runs again just before the exchange.
     """
     check()
-    with tempfile.TemporaryDirectory(".partial", f".{target.name[:48]}.", target.parent) as hidden:
-        new, old = Path(hidden, "new"), Path(hidden, "old")
-        assembly = Assembly(new, Path(hidden))
+    with scratch_folder("pack", target.parent) as hidden:
+        new, old = hidden / "new", hidden / "old"
+        assembly = Assembly(new, hidden)
         yield assembly
         assembly.add(SUMS, encode_sums(assembly.hashes))
         check()

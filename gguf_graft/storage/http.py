@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import time
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache
@@ -12,29 +13,54 @@ from urllib.parse import quote, unquote, urlsplit
 
 import requests
 import urllib3
+from huggingface_hub.utils import parse_ratelimit_headers
 from urllib3.util import Retry
 
 from gguf_graft import __version__
 from gguf_graft.errors import InputError
 from gguf_graft.format.header import FIRST_READ, MAX_HEADER_BYTES
-from gguf_graft.storage.source import NotFound, Source, TransferError, Unavailable
+from gguf_graft.storage.source import NotFound, Source, SourceChanged, TransferError, Unavailable
 
 TIMEOUT = 30.0  # seconds of silence before a connection is given up
 ATTEMPTS = 8  # failures in a row, without a byte gained, before the file is
 FIRST_PAUSE, LONGEST_PAUSE = 0.25, 300.0
 
 _READ_SIZE = 256 << 10
-_TRANSIENT = frozenset({408, 425, 429, 500, 502, 503, 504})
+_TOLD_PAUSE = 10.0  # a wait as long as this is announced
+_TRANSIENT = frozenset({408, 425, 429, *range(500, 600)})
+_LAPSED = frozenset({400, 401, 403, 410})  # how storage services refuse a signature that is old
 _CONTENT_RANGE = re.compile(r"bytes ([0-9]{1,19})-([0-9]{1,19})/([0-9]{1,19})")
 _DOWNLOAD_IT = "Download the file, and give its path."
 
 
-class _Hiccup(Exception):
+class Hiccup(Exception):
     """A failure that another attempt may not meet."""
 
     def __init__(self, reason: str, pause: float = 0) -> None:
         super().__init__(reason)
         self.pause = pause
+
+    @classmethod
+    def of(cls, status: int, headers: Mapping[str, str]) -> Hiccup | None:
+        """What an answer is, if it is one, with the wait that the server asks for."""
+        if status not in _TRANSIENT:
+            return None
+        limit = parse_ratelimit_headers(headers) if status == 429 else None
+        pause: float = limit.reset_in_seconds if limit else 0
+        with suppress(urllib3.exceptions.InvalidHeader):
+            pause = max(pause, Retry().parse_retry_after(headers.get("Retry-After", "0")))
+        return cls(f"the server answered {status}", pause)
+
+    def wait(self, label: str, failures: int) -> None:
+        """Pause before the next attempt, or give up."""
+        if failures >= ATTEMPTS or self.pause > LONGEST_PAUSE:
+            first = f"Wait {self.pause:.0f} s, as it asks" if self.pause else "Check the connection"
+            hint = f"{first}, and run the same command again to resume."
+            raise TransferError(f"{label}: {self} (attempt {failures})", hint) from None
+        pause = max(self.pause, FIRST_PAUSE * 2 ** (failures - 1))
+        if pause >= _TOLD_PAUSE:
+            warnings.warn(f"{label}: {self}; trying again in {pause:.0f} s", stacklevel=1)
+        time.sleep(pause)
 
 
 @cache
@@ -42,12 +68,6 @@ def _session() -> requests.Session:
     session = requests.Session()
     session.headers.update({"User-Agent": f"graft/{__version__}", "Accept-Encoding": "identity"})
     return session
-
-
-def _requested_pause(response: requests.Response) -> float:
-    with suppress(urllib3.exceptions.InvalidHeader):
-        return Retry().parse_retry_after(response.headers.get("Retry-After", "0"))
-    return 0
 
 
 def display(url: str) -> str:
@@ -99,14 +119,9 @@ class HttpSource(Source):
                     for chunk in self._body(response, end - start):
                         start, failures = start + len(chunk), 0
                         yield chunk
-            except _Hiccup as hiccup:
+            except Hiccup as hiccup:
                 failures += 1
-                if failures >= ATTEMPTS or hiccup.pause > LONGEST_PAUSE:
-                    raise TransferError(
-                        f"{self.label}: {hiccup} (attempt {failures})",
-                        "Check the connection, and run the same command again to resume.",
-                    ) from None
-                time.sleep(max(hiccup.pause, FIRST_PAUSE * 2 ** (failures - 1)))
+                hiccup.wait(self.label, failures)
 
     @staticmethod
     def _body(response: requests.Response, size: int) -> Iterator[bytes]:
@@ -115,11 +130,11 @@ class HttpSource(Source):
                 # read1 hands over what has arrived, so that a broken connection loses nothing.
                 chunk = response.raw.read1(min(size, _READ_SIZE))
             except urllib3.exceptions.ReadTimeoutError:
-                raise _Hiccup("the server stopped sending") from None
+                raise Hiccup("the server stopped sending") from None
             except (urllib3.exceptions.HTTPError, OSError):
                 chunk = b""
             if not chunk:
-                raise _Hiccup("the connection was dropped")
+                raise Hiccup("the connection was dropped")
             size -= len(chunk)
             yield chunk
 
@@ -133,13 +148,13 @@ class HttpSource(Source):
             )
         except requests.exceptions.SSLError as error:
             if "CERTIFICATE" not in str(error):
-                raise _Hiccup("the secure connection failed") from None
+                raise Hiccup("the secure connection failed") from None
             message = f"{self.label}: the server's certificate is not trusted"
             raise Unavailable(message, "Behind a proxy, set REQUESTS_CA_BUNDLE.") from None
         except requests.Timeout:
-            raise _Hiccup("the server did not answer") from None
+            raise Hiccup("the server did not answer") from None
         except (requests.ConnectionError, requests.exceptions.ChunkedEncodingError):
-            raise _Hiccup("cannot connect") from None
+            raise Hiccup("cannot connect") from None
         except (requests.RequestException, ValueError) as error:
             message = f"cannot fetch {self.label}: {type(error).__name__}"
             raise InputError(message, "Check the address.") from None
@@ -154,8 +169,14 @@ class HttpSource(Source):
     def _check_status(self, response: requests.Response) -> None:
         status = response.status_code
         answer = f"the server answered {status} {response.reason}"
-        if status in _TRANSIENT:
-            raise _Hiccup(answer, _requested_pause(response))
+        if hiccup := Hiccup.of(status, response.headers):
+            raise hiccup
+        signed, midway = bool(urlsplit(response.url).query), self.size >= 0
+        if status in _LAPSED and response.history and (signed or midway):
+            raise Hiccup(answer)  # each attempt starts at `url`, which signs a new link
+        if status in _LAPSED and signed and midway:
+            hint = "The link may have expired. Run the command again with a new one to resume."
+            raise Unavailable(f"{self.label}: {answer}", hint)
         if status == 416:
             raise (
                 self._changed()
@@ -190,8 +211,8 @@ class HttpSource(Source):
                 _DOWNLOAD_IT,
             )
 
-    def _changed(self) -> InputError:
-        return InputError(
+    def _changed(self) -> SourceChanged:
+        return SourceChanged(
             f"{self.label} changed on the server while it was being read",
             "Run the command again to start from the new file.",
         )

@@ -83,7 +83,7 @@ class _CachedFile(LocalSource):
         self.permalink = str(self._file)
 
     def sibling(self, name: str) -> Source:
-        return _open(self._file.beside(name))
+        return open_file(self._file.beside(name))
 
 
 class _HubSource(HttpSource):
@@ -105,10 +105,10 @@ class _HubSource(HttpSource):
         self.stated_sha256 = stated[1] if stated else None
 
     def sibling(self, name: str) -> Source:
-        return _open(self.file.beside(name))
+        return open_file(self.file.beside(name))
 
 
-def _open(file: HubFile) -> Source:
+def open_file(file: HubFile) -> Source:
     cached = file.cached()
     if cached and (constants.HF_HUB_OFFLINE or _COMMIT.fullmatch(file.revision)):
         return cached
@@ -126,7 +126,7 @@ def _open(file: HubFile) -> Source:
 def open_address(address: str) -> Source:
     try:
         if file := parse_address(address):
-            return _open(file)
+            return open_file(file)
         scheme = urlsplit(address).scheme
     except ValueError as error:
         raise InputError(f"{display(address)}: {str(error).strip()}", _FORMS) from None

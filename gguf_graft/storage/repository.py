@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
 
 from gguf_graft.errors import GraftError, InputError, OutputError
 from gguf_graft.progress import Progress
-from gguf_graft.storage.hub import HubFile
-from gguf_graft.storage.source import NotFound, TransferError, Unavailable
-from gguf_graft.storage.writer import check_space
+from gguf_graft.storage.http import Hiccup
+from gguf_graft.storage.hub import HubFile, open_file
+from gguf_graft.storage.plan import Plan, Span
+from gguf_graft.storage.source import NotFound, Source, TransferError, Unavailable
+from gguf_graft.storage.staging import staged_size
+from gguf_graft.storage.writer import check_space, write
 
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+_SMALL = 1 << 20  # a file that is not worth resuming
+
+Result = TypeVar("Result")
 
 
 def list_beside(file: HubFile) -> tuple[HubFile, dict[str, int]]:
@@ -28,18 +36,21 @@ def list_beside(file: HubFile) -> tuple[HubFile, dict[str, int]]:
     If the Hub cannot be reached but the cache has `file`, they are the files that the cache has.
     """
     folder = posixpath.dirname(file.file)
+
+    def ask() -> tuple[str | None, dict[str, int]]:
+        api = HfApi()
+        commit = api.repo_info(file.repo, revision=file.revision, repo_type=file.kind).sha
+        entries = api.list_repo_tree(
+            file.repo, folder or None, recursive=True, revision=commit, repo_type=file.kind
+        )
+        return commit, {
+            posixpath.relpath(entry.path, folder or "."): entry.size
+            for entry in entries
+            if isinstance(entry, RepoFile)
+        }
+
     try:
-        with _explained(file):
-            api = HfApi()
-            commit = api.repo_info(file.repo, revision=file.revision, repo_type=file.kind).sha
-            entries = api.list_repo_tree(
-                file.repo, folder or None, recursive=True, revision=commit, repo_type=file.kind
-            )
-            sizes = {
-                posixpath.relpath(entry.path, folder or "."): entry.size
-                for entry in entries
-                if isinstance(entry, RepoFile)
-            }
+        commit, sizes = _patiently(file, ask)
         if posixpath.basename(file.file) in sizes:
             # Asked for by a branch's name, the cache learns its commit, for a run offline.
             download({file: 0}, lambda done, total: None)
@@ -57,10 +68,14 @@ def download(sizes: dict[HubFile, int], progress: Progress) -> list[Path]:
     needed = {file: size for file, size in sizes.items() if not file.in_cache()}
     total, done = sum(needed.values()), 0
     cache = Path(constants.HF_HUB_CACHE).absolute()
+    blobs = {file: blob for file in needed if (blob := _blob(file, needed[file], cache))}
+    missing = total - sum(
+        source.size if path.exists() else staged_size(path) for source, path in blobs.values()
+    )
     try:
-        check_space(cache, total)
+        check_space(cache, missing)
     except OutputError:
-        message = f"the Hub's cache, {cache}, has no room for {total:,} more bytes"
+        message = f"the Hub's cache, {cache}, has no room for {missing:,} more bytes"
         raise OutputError(message, "Free some space there, or set HF_HUB_CACHE.") from None
 
     class Relay(tqdm):
@@ -73,15 +88,58 @@ def download(sizes: dict[HubFile, int], progress: Progress) -> list[Path]:
             self.n += n or 0
             progress(min(done + int(self.n), total), total)
 
+    def advance(size: int, _: int) -> None:
+        progress(done + size, total)
+
     paths = []
     for file in sizes:
-        with _explained(file):
-            path = hf_hub_download(
-                file.repo, file.file, repo_type=file.kind, revision=file.revision, tqdm_class=Relay
-            )
-        paths.append(Path(path))
+        fetched = file in blobs and _fetch(*blobs[file], advance)
+        place = {"repo_type": file.kind, "revision": file.revision, "tqdm_class": Relay}
+        path = Path(_patiently(file, partial(hf_hub_download, file.repo, file.file, **place)))
+        if fetched and not path.is_symlink():
+            blobs[file][1].unlink(missing_ok=True)  # where there are no links, it has been copied
+        paths.append(path)
         done += needed.get(file, 0)
     return paths
+
+
+def _blob(file: HubFile, size: int, cache: Path) -> tuple[Source, Path] | None:
+    """A large file, and where the cache keeps its bytes, which is under their hash.
+
+    huggingface_hub deletes a download that stops midway, so graft puts these there itself.
+    """
+    if size > _SMALL:
+        with suppress(Unavailable):  # huggingface_hub will say why
+            if (source := open_file(file)).stated_sha256:
+                repo = repo_folder_name(repo_id=file.repo, repo_type=file.kind)
+                return source, cache / repo / "blobs" / source.stated_sha256
+    return None
+
+
+def _fetch(source: Source, blob: Path, progress: Progress) -> bool:
+    """False if it is there already."""
+    if blob.exists():
+        return False
+    blob.parent.mkdir(parents=True, exist_ok=True)
+    plans = {blob: Plan([Span(source, 0, source.size)])}
+    [written] = write(
+        plans, inputs=[], force=True, progress=progress, accept=lambda found: blob.name in found
+    )
+    if written.sha256 != blob.name:
+        message = f"{source.label} came with sha256 {written.sha256}; the Hub states {blob.name}"
+        raise InputError(message, "Run the command again to fetch it afresh.")
+    return True
+
+
+def _patiently(file: HubFile, call: Callable[[], Result]) -> Result:
+    """Call huggingface_hub, which gives up at once on most of a server's passing faults."""
+    failures = 0
+    while True:
+        try:
+            with _explained(file):
+                return call()
+        except Hiccup as hiccup:
+            hiccup.wait(str(file), failures := failures + 1)
 
 
 @contextmanager
@@ -113,6 +171,8 @@ def _explained(file: HubFile) -> Iterator[None]:
         if status in (401, 403, 404):
             hint = f"Check the name. If it is gated or private, accept its terms and {_LOG_IN}."
             raise Unavailable(f"the Hub refuses {file.repo} (HTTP {status})", hint) from None
+        if answer is not None and (hiccup := Hiccup.of(answer.status_code, answer.headers)):
+            raise hiccup from None
         cause = f"HTTP {status}" if status else str(error.__cause__ or error).partition("\n")[0]
         hint = "Check the connection and the free space, then run this again."
         raise TransferError(f"cannot fetch {file}: {cause}", hint) from None

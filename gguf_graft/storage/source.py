@@ -30,8 +30,15 @@ class NotFound(Unavailable):
     """A server has no such file."""
 
 
+class SourceChanged(InputError):
+    """What has been read so far is of a file that no longer exists."""
+
+
+SourceChanged.kind = InputError.kind
+
+
 class Source(ABC):
-    """A fixed run of bytes. One that changes while it is in use raises InputError."""
+    """A fixed run of bytes. One that changes while it is in use raises SourceChanged."""
 
     label: str  # how messages name it; never holds a password or a signed query
     name: str  # its file name
@@ -87,7 +94,7 @@ class LocalSource(Source):
                 while size:
                     chunk = file.read(min(size, CHUNK))
                     if not chunk or self._identify(os.fstat(file.fileno())) != self.identity:
-                        raise InputError(
+                        raise SourceChanged(
                             f"{self.path} changed while it was being read",
                             "Wait for whatever is writing it to finish, then run this again.",
                         )

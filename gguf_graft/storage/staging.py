@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import threading
 import zlib
 from collections.abc import Iterable, Iterator
@@ -13,7 +12,8 @@ from pathlib import Path
 import filelock
 
 from gguf_graft.errors import OutputError
-from gguf_graft.storage.source import CHUNK, TransferError
+from gguf_graft.storage import temporary
+from gguf_graft.storage.source import CHUNK, SourceChanged
 
 _SYNC_INTERVAL = 0.1
 
@@ -36,7 +36,7 @@ def check_target(path: Path, inputs: Iterable[Path], force: bool) -> None:
 def _folder_for(target: Path) -> Path:
     # The checksum keeps long names apart once they are cut to fit the file system's limit.
     checksum = zlib.crc32(os.fsencode(target.name))
-    return target.with_name(f".{target.name[:48]}.{checksum:08x}.partial")
+    return target.with_name(f".{target.name[:48]}.{checksum:08x}{temporary.SUFFIX}")
 
 
 def staged_size(target: Path) -> int:
@@ -50,18 +50,20 @@ def staged_size(target: Path) -> int:
 class StagedFile:
     """A context in which to write one file. Leaving it without `publish` leaves the target alone.
 
-    With a fingerprint, progress is recorded, and a later run with the same one may resume.
+    With a fingerprint, progress is recorded, and a later run with the same one resumes,
+    whatever ended this one. Without, it is a scratch folder like any other.
     """
 
     def __init__(self, target: Path, fingerprint: str | None) -> None:
         self.target, self._fingerprint = target, fingerprint
         self._folder = _folder_for(target)
         self._data, self._checkpoint = self._folder / "data", self._folder / "checkpoint"
-        self._lock = filelock.FileLock(self._folder / "lock", timeout=0)
+        self._lock = temporary.lock_of(self._folder)
         self._written = 0
         self._sync_error: OSError | None = None
 
     def __enter__(self) -> StagedFile:
+        temporary.clear_abandoned(self._folder.parent)
         self._folder.mkdir(exist_ok=True)
         # A downloaded folder could bring such a link along, to have some other file overwritten.
         if any(path.is_symlink() for path in (self._folder, *self._folder.iterdir())):
@@ -71,17 +73,15 @@ class StagedFile:
         except filelock.Timeout:
             message = f"another graft is writing {self.target}"
             raise OutputError(message, "Wait for it, or write elsewhere.") from None
+        if not self._fingerprint:
+            (self._folder / temporary.MARK).touch()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        keep = isinstance(error, (KeyboardInterrupt, TransferError)) and self.resumable_size()
-        if not keep:
-            for path in (self._checkpoint, self._data):
-                with contextlib.suppress(OSError):
-                    path.unlink()
-        self._lock.release()
-        if not keep:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        if error and not isinstance(error, SourceChanged) and self.resumable_size():
+            self._lock.release()
+        else:
+            temporary.remove(self._folder, self._lock)
 
     def resumable_size(self) -> int:
         """How many bytes of this same output are known to be on the disk."""
@@ -106,10 +106,11 @@ class StagedFile:
                 yield file.read(min(CHUNK, size - offset))
 
     def _record(self, size: int) -> None:
-        if self._fingerprint and size:
-            fresh = self._checkpoint.with_suffix(".new")
-            fresh.write_text(f"{self._fingerprint} {size}")
-            fresh.replace(self._checkpoint)
+        if self._fingerprint:
+            # In place and of one length, so that it can still be written when the disk is full.
+            self._checkpoint.touch()
+            with self._checkpoint.open("r+b") as file:
+                file.write(f"{self._fingerprint} {size:020}".encode())
         else:
             self._checkpoint.unlink(missing_ok=True)
 
@@ -127,19 +128,22 @@ class StagedFile:
     def append(self, chunks: Iterable[bytes]) -> None:
         stop = threading.Event()
         with self._data.open("ab") as file:
-            syncer = threading.Thread(target=self._sync_behind, args=(file.fileno(), stop))
-            syncer.start()
+            syncer = threading.Thread(
+                target=self._sync_behind, args=(file.fileno(), stop), daemon=True
+            )
             try:
+                syncer.start()
                 for chunk in chunks:
                     file.write(chunk)
                     file.flush()
                     self._written += len(chunk)
             finally:
                 stop.set()
-                syncer.join()
+                os.fsync(file.fileno())
+                if syncer.is_alive():  # Ctrl-C may have come before it started
+                    syncer.join()
                 if self._sync_error:
                     raise self._sync_error
-                os.fsync(file.fileno())
                 self._record(self._written)
 
     def overwrite(self, offset: int, data: bytes) -> None:

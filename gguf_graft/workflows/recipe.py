@@ -138,9 +138,13 @@ class RecipeRun:
             elif isinstance(step, Convert):
                 yield self._convert(name, step, files[step.source])
             else:
-                draft = _unverified(self._paths[name])
+                path, pin = self._paths[name], self._pin(name)
+                if pin and self._adopt(path, pin):
+                    yield self._result(name, pin)
+                    continue
+                draft = _unverified(path)
                 findings = perform(step, files, draft, self._progress(f"Writing {step.output}"))
-                found = self._accept(draft, self._paths[name], self._pin(name))
+                found = self._accept(draft, path, pin)
                 yield self._result(name, found, findings=findings)
 
     def _pin(self, name: str) -> Fingerprint | None:
@@ -244,13 +248,14 @@ class RecipeRun:
         local = [Path(place) for place in self._inputs.values() if not is_address(place)]
         sizes = {name: wanted.size for name, wanted in self.recipe.inputs.items()}
         sizes |= {name: wanted.size for name, wanted in self.recipe.checkpoints.items()}
-        space = sum(sizes[name] for name, path in self._downloads.items() if not path.exists())
+        fetched = self._downloads.items()
+        space = sum(_left(path, sizes[name]) for name, path in fetched if not path.exists())
         for name, path in self._paths.items():
             # Without an expected size, a guess: as large as all that it is made from.
             guess = sum(sizes[source] for source in sources_of(self.recipe.steps[name]))
             sizes[name] = pin.size if (pin := self.recipe.pin(name)) else guess
             if name in self.pending:
-                space += max(0, sizes[name] - staged_size(_unverified(path)))
+                space += _left(path, sizes[name])
                 for target in (path, _unverified(path)) if self.folder.exists() else ():
                     check_target(target, [file for file in local if file.exists()], force=True)
                 if os.path.lexists(path) and not force:
@@ -286,11 +291,18 @@ class RecipeRun:
         wanted = self.recipe.inputs[name]
         if path.parent.is_symlink():
             raise OutputError(f"{path.parent} is a link out of the folder", "Delete it.")
-        if not self._holds(path, wanted):
+        if not (self._holds(path, wanted) or self._adopt(path, wanted)):
             path.parent.mkdir(exist_ok=True)
             copy(self._inputs[name], _unverified(path), self._progress(f"Fetching {path.name}"))
             self._accept(_unverified(path), path, wanted)
         return path
+
+    def _adopt(self, path: Path, wanted: Fingerprint) -> bool:
+        """Accept a draft that an earlier run finished, and was stopped while checking."""
+        draft = _unverified(path)
+        if right := not draft.is_symlink() and self._holds(draft, wanted):
+            draft.replace(path)
+        return right
 
     def _accept(self, draft: Path, path: Path, wanted: Fingerprint | None) -> Fingerprint:
         found = self._measure(draft)
@@ -333,6 +345,13 @@ def _mismatch(found: Fingerprint, wanted: Fingerprint) -> str:
         f"has sha256 {found.sha256} and {found.size:,} bytes, "
         f"but the recipe expects {wanted.sha256} and {wanted.size:,}"
     )
+
+
+def _left(path: Path, size: int) -> int:
+    """How much of a file of this size earlier runs have not written."""
+    draft = _unverified(path)
+    finished = draft.is_file() and draft.stat().st_size == size
+    return 0 if finished else max(0, size - staged_size(draft))
 
 
 def _unverified(path: Path) -> Path:

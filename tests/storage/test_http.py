@@ -92,6 +92,7 @@ def test_a_dropped_connection_resumes_where_it_broke(site):
     assert site.sent == 2_000_000
 
 
+@pytest.mark.filterwarnings("ignore:.*trying again")
 def test_gives_up_on_a_server_that_keeps_failing(site, pauses):
     site.faults += [503] * 20
     with pytest.raises(TransferError, match="503"):

@@ -91,6 +91,7 @@ def test_the_cache_is_used_if_it_has_the_current_commit(site, tmp_path, command)
     assert command("edit", ADDRESS, cached, "--force").refused("is one of the inputs")
 
 
+@pytest.mark.filterwarnings("ignore:.*trying again")
 def test_a_stale_cache_is_used_only_without_the_hub(site, tmp_path, monkeypatch):
     cache(tmp_path, builders.TRUNK, "donor.gguf", "0" * 40)
     assert graft.inspect(ADDRESS).name == "Sapling donor"

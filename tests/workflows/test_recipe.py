@@ -16,6 +16,7 @@ from gguf_graft.host import cache
 from gguf_graft.recipe.catalog import encode_recipe, load_recipe
 from gguf_graft.recipe.schema import Fetch, Fingerprint, RecipeInput
 from gguf_graft.storage import http, open_model
+from gguf_graft.workflows.recipe import RecipeRun
 from gguf_graft.workflows.steps import JOURNAL, Journal
 from tests.builders import DONOR, TRUNK, TRUNKS, listing, opt_in, sha256, values
 from tools.sapling import export
@@ -154,6 +155,29 @@ def test_a_broken_download_resumes(command, site, tmp_path):
     assert command("recipe", "run", path, tmp_path / "out").code == 0
     assert sha256(tmp_path / "out/copy.gguf") == sha256(large)
     assert site.sent < 6 << 20
+
+
+@pytest.mark.parametrize("pinned", [True, False], ids=["a step", "a whole input"])
+def test_what_was_stopped_while_it_was_hashed_is_not_fetched_again(
+    site, lean, tmp_path, monkeypatch, pinned
+):
+    def measure(path, real=cache.sha256_of):
+        if path.name.startswith(name) and path.suffix == ".unverified" and not stopped:
+            stopped.append(path.stat().st_size)
+            raise KeyboardInterrupt
+        return real(path)
+
+    if not pinned:
+        lean.write_bytes(encode_recipe(replace(load_recipe(lean), expected={})))
+    name, stopped = RecipeRun(lean).model.name if pinned else TRUNK.name, []
+    monkeypatch.setattr(cache, "sha256_of", measure)
+    with pytest.raises(KeyboardInterrupt):
+        graft.run_recipe(lean, tmp_path / "out")
+    left = RecipeRun(lean, tmp_path / "out").space
+    assert left <= RecipeRun(lean, tmp_path / "other").space - stopped[0]
+    site.ranges.clear()
+    assert fingerprint(graft.run_recipe(lean, tmp_path / "out").model) == PUBLISHED["lean_merged"]
+    assert sum(end - start for file, start, end in site.ranges if file == TRUNK.name) < 100_000
 
 
 def test_disk_space_is_checked_before_any_request(command, site, lean, tmp_path, monkeypatch):

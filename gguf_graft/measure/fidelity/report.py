@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Setup, Subject, model_files
 from gguf_graft.serving.settings import ServeSettings
 from gguf_graft.storage import open_model
+from gguf_graft.storage.temporary import scratch_folder
 from gguf_graft.storage.writer import check_space
 
 _JOBS = "gguf_graft.measure.fidelity.forcing"
@@ -233,10 +233,9 @@ def _windows(
     size = 4 * reading.scored * check_vocabularies(reference[0].model, candidate[0].model)
     encoding = reading.encoding()
     home = cache.home()  # not the system's temporary folder, which may be held in memory
-    home.mkdir(parents=True, exist_ok=True)
-    check_space(home, size)
-    turn = max(1, min(SPOOL_LIMIT, shutil.disk_usage(home).free // 2) // size)
-    with tempfile.TemporaryDirectory(prefix="fidelity-", dir=home) as scratch:
+    with scratch_folder("fidelity", home) as scratch:
+        check_space(home, size)
+        turn = max(1, min(SPOOL_LIMIT, shutil.disk_usage(home).free // 2) // size)
         tokens, most = f"{scratch}/tokens", reading.windows and reading.windows * reading.window
         text = {"text": str(reading.text), "encoding": encoding, "tokens": tokens, "most": most}
         [counted] = run_job(*reference, f"{_JOBS}:tokenize", text)
