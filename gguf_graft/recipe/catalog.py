@@ -9,6 +9,7 @@ from gguf_graft.format.plain import jsonable
 from gguf_graft.recipe.schema import CONVERTING_VERSION, ROLES, Recipe
 from gguf_graft.storage.documents import parse_toml, read_document
 
+_LARGEST = 1 << 20
 _METADATA_TABLES = ("match", "set")  # their keys are a model's, in which letter case counts
 _WORDS = ("action", "cache_type", "sha256", "weights_sha256", *ROLES)
 
@@ -33,6 +34,7 @@ def load_recipe(name: str | Path) -> Recipe:
         version=CONVERTING_VERSION,
         hint=f"Give {', '.join(shipped_recipes())} or a TOML file; "
         "`graft recipe show sapling --toml` prints one.",
+        limit=_LARGEST,
     )
 
 

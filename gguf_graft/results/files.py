@@ -1,8 +1,10 @@
 """The one file in which every measurement is saved: figures, raw samples, and what they are of."""
 
+import json
 import os
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
@@ -11,15 +13,17 @@ from typing import Annotated, Any, Literal, Protocol
 from pydantic import Field, TypeAdapter
 
 from gguf_graft import __version__
-from gguf_graft.errors import OutputError
+from gguf_graft.errors import InputError, OutputError
 from gguf_graft.format.plain import jsonable
 from gguf_graft.results.privacy import public_values, public_words, secrets_in
 from gguf_graft.results.subject import ModelFile, Subject
-from gguf_graft.storage.documents import encode_json, parse_json, read_document
+from gguf_graft.storage.documents import encode_json, parse_json, read_document, read_text
 from gguf_graft.storage.staging import check_target
 from gguf_graft.storage.writer import write_bytes
 
 RESULT_VERSION = 1
+
+_HINT = "A measuring command saves one with --result FILE."
 
 Metric = Literal["decode", "prefill", "first_token", "batch_cost"]
 """Tokens a second (the first two) or milliseconds by depth; single steps by batch width."""
@@ -149,15 +153,21 @@ def check_result_path(path: Path, force: bool = False) -> None:
     check_target(path, [], force)
     if path.suffix.lower() == ".gguf":
         raise OutputError(f"{path} is a model's name", "A result is JSON: name it like probe.json.")
-    if path.is_file() and path.stat().st_size and not is_result(path):
+    if path.is_file() and path.stat().st_size:
+        with suppress(InputError):
+            if is_result(path):
+                return
         hint = "Name another file, or delete that one yourself."
         raise OutputError(f"{path} exists, and is not a result", hint)
 
 
 def is_result(path: Path) -> bool:
-    """By its first bytes."""
-    with path.open("rb") as file:
-        return b'"graft-result"' in file.read(256)
+    """A damaged one is known by how it begins. Raises InputError for what is not text."""
+    text = read_text(path, _HINT)
+    try:
+        return '"graft-result"' in text and json.loads(text)["format"] == "graft-result"
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return '"graft-result"' in text[:256]
 
 
 def save_result(result: Result, path: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -166,7 +176,6 @@ def save_result(result: Result, path: str | os.PathLike[str], *, force: bool = F
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
-    hint = "A measuring command saves one with --result FILE."
     return read_document(
-        Path(path), parse_json, Result, kind="a result", version=RESULT_VERSION, hint=hint
+        Path(path), parse_json, Result, kind="a result", version=RESULT_VERSION, hint=_HINT
     )

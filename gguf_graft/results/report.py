@@ -1,7 +1,8 @@
 """From result files to a folder with a page of tables and its charts."""
 
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,12 +45,21 @@ def read_results(places: Iterable[Location]) -> dict[Path, Result]:
     """In the order given. Of a folder, those JSON files that are results."""
     paths: dict[Path, Path] = {}
     for place in map(Path, places):
-        inside = sorted(filter(is_result, place.glob("*.json"))) if place.is_dir() else [place]
+        inside = list(_results_in(place)) if place.is_dir() else [place]
         if not inside:
             raise InputError(f"{place} holds no results", "Save some there with --result FILE.")
         for path in inside:
             paths.setdefault(path.resolve(), path)
     return {path: load_result(path) for path in paths.values()}
+
+
+def _results_in(folder: Path) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        try:
+            if path.suffix.lower() == ".json" and path.is_file() and is_result(path):
+                yield path
+        except InputError as error:
+            warnings.warn(f"{error.message}, so it is left out", stacklevel=1)
 
 
 def render(

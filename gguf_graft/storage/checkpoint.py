@@ -11,6 +11,7 @@ from typing import Any
 from gguf_graft.errors import InputError
 from gguf_graft.format.header import DAMAGED, INCOMPLETE
 from gguf_graft.format.safetensors import Entry, read_table, refuse_pointer
+from gguf_graft.storage.documents import decode_text
 from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.plan import Span
 from gguf_graft.storage.source import LocalSource, Source
@@ -27,7 +28,7 @@ def read_json(folder: Folder, name: str) -> Document:
     data = folder.read(name)
     refuse_pointer(data or b"", name)
     try:
-        document = {} if data is None else json.loads(data)
+        document = {} if data is None else json.loads(decode_text(data, name, DAMAGED))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not JSON: {error}", DAMAGED) from None
     if not isinstance(document, dict):

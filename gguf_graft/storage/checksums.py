@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from dataclasses import dataclass, field
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.progress import Progress
+from gguf_graft.storage.documents import decode_text
 from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.plan import Plan, Span
 from gguf_graft.storage.source import TransferError
@@ -35,10 +35,12 @@ def read_sums(folder: Folder) -> Sums | None:
     data = folder.read(SUMS)
     if data is None:
         return None
+    try:
+        text = decode_text(data, SUMS, "")
+    except InputError as error:
+        return Sums(findings=[Finding("error", "bad-checksum-line", SUMS, error.message)])
     sums = Sums()
-    for number, line in enumerate(
-        data.decode(json.detect_encoding(data), "replace").splitlines(), 1
-    ):
+    for number, line in enumerate(text.split("\n"), 1):
         if found := _GNU.fullmatch(line.strip()) or _BSD.fullmatch(line.strip()):
             name, digest = found["name"].removeprefix("./"), found["hash"].lower()
             if sums.hashes.setdefault(name, digest) == digest:

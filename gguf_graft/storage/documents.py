@@ -1,15 +1,17 @@
 """Text as people save it, and versioned TOML and JSON documents that are checked on the way in."""
 
+import codecs
 import json
 import re
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
-from charset_normalizer import from_bytes
+from charset_normalizer import CharsetMatch, from_bytes
 from pydantic import TypeAdapter, ValidationError
 
 from gguf_graft.errors import InputError
@@ -25,40 +27,83 @@ T = TypeVar("T")
 parse_toml: Callable[[str], Any] = tomllib.loads
 parse_json: Callable[[str], Any] = json.loads
 
-_LARGEST = 1 << 30
+LARGEST_TEXT = 256 << 20
+
 # Bytes that decode at rank 0 are certain. At the others they must also look like text.
 _RANKS = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "utf_16_le": 2, "utf_16_be": 2}
-_MOST_CHAOS = 0.2
+_MOST_CHAOS = 0.5  # a short French or arithmetical line reaches 0.4, and Cyrillic starts at 0.7
 
 
-def read_text(path: Path, hint: str) -> str:
+def read_text(path: Path, hint: str, limit: int = LARGEST_TEXT) -> str:
     """Unicode in any of its encodings, or Windows-1252. Every line ends in a line feed."""
-    try:
-        if path.stat().st_size > _LARGEST:
-            raise InputError(f"{path} is too large to be a text file", hint)
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}", hint) from error
-    return decode_text(data, path, hint)
+    with reading(path, hint):
+        return decode_text(_content(path, hint, limit), path, hint)
 
 
 def decode_text(data: bytes, name: object, hint: str) -> str:
+    return re.sub(r"\r\n?", "\n", str(_decoded(data, name, hint))).lstrip("\ufeff")
+
+
+def encoding_of(path: Path, hint: str, limit: int = LARGEST_TEXT) -> str:
+    """Python's name for the encoding in which `read_text` reads `path`."""
+    with reading(path, hint):
+        found = _decoded(_content(path, hint, limit), path, hint)
+    return codecs.lookup(found.encoding).name + "-sig" * (found.bom and found.encoding == "utf_8")
+
+
+@contextmanager
+def reading(path: object, hint: str) -> Iterator[None]:
+    """What the system refuses while `path` is read becomes an InputError."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}", hint) from error
+    except MemoryError:
+        raise InputError(f"{path} does not fit in memory", "Give a part of it.") from None
+
+
+def check_size(name: object, size: int, limit: int, hint: str) -> None:
+    if size > limit:
+        raise InputError(f"{name} is too large: the limit is {limit >> 20:,} MiB", hint)
+
+
+def _content(path: Path, hint: str, limit: int) -> bytes:
+    size = path.stat().st_size
+    check_size(path, size, limit, hint)
+    with path.open("rb") as file:
+        data = file.read(size or limit + 1)  # a pipe states no size
+    check_size(path, len(data), limit, hint)
+    return data
+
+
+def _decoded(data: bytes, name: object, hint: str) -> CharsetMatch:
     readings = from_bytes(data, cp_isolation=[*_RANKS], threshold=inf, preemptive_behaviour=False)
     # The library's own first choice garbles about one UTF-8 file in sixty.
     best = min(readings, key=lambda r: ("\0" in str(r), _RANKS[r.encoding]), default=None)
     if best is None or (_RANKS[best.encoding] and best.chaos > _MOST_CHAOS):
         raise InputError(f"{name} is neither Unicode nor Windows-1252", f"Save it as UTF-8. {hint}")
+    if "\0" in str(best):
+        raise InputError(f"{name} is not text", hint)
     if best.encoding == "cp1252":
         warnings.warn(f"{name} is not Unicode, so it is read as Windows-1252", UnicodeWarning, 1)
-    return re.sub(r"\r\n?", "\n", str(best))
+    return best
 
 
 def read_document(
-    path: Path, parse: Callable[[str], Any], shape: type[T], *, kind: str, version: int, hint: str
+    path: Path,
+    parse: Callable[[str], Any],
+    shape: type[T],
+    *,
+    kind: str,
+    version: int,
+    hint: str,
+    limit: int = LARGEST_TEXT,
 ) -> T:
     """Read `path` as a `shape`, whose format is at `version` today. `kind` names it in errors."""
+    text = read_text(path, hint, limit)
     try:
-        return parse_document(read_text(path, hint), TypeAdapter(shape), version, path, parse)
+        with reading(path, hint):
+            return parse_document(text, TypeAdapter(shape), version, path, parse)
     except ValueError as error:
         raise InputError(f"{path} is not {kind}: {error}", hint) from error
 

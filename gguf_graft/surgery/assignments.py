@@ -7,7 +7,17 @@ import math
 from collections.abc import Sequence
 
 from gguf_graft.errors import InputError
-from gguf_graft.format.fields import FLOATS, ByteOrder, Field, Metadata, Scalar, Value, ValueType
+from gguf_graft.format.fields import (
+    FLOATS,
+    ByteOrder,
+    Field,
+    Metadata,
+    Scalar,
+    Value,
+    ValueType,
+    to_bytes,
+)
+from gguf_graft.storage.documents import decode_text
 
 _TYPES = {kind.name: kind for kind in ValueType if kind is not ValueType.ARRAY}
 _INTEGERS = (
@@ -31,7 +41,7 @@ def _split(name: str, metadata: Metadata) -> tuple[str, ValueType | None, bool]:
 
 def _literal(text: str) -> object:
     """The number, truth value or JSON list that `text` spells, or else `text`."""
-    bare = text.removeprefix("\ufeff").strip()
+    bare = text.strip()
     try:
         value = json.loads(bare.lower() if bare.lower() in ("true", "false") else bare)
     except (ValueError, RecursionError):
@@ -73,16 +83,18 @@ def _checked(key: str, kind: ValueType, item: object) -> Scalar:
 
 
 def assigned(
-    name: str, value: Value, metadata: Metadata, order: ByteOrder, verbatim: bool
+    name: str, value: Value, metadata: Metadata, order: ByteOrder, from_file: bool
 ) -> Field:
-    """The field for `name`. With `verbatim`, text for a new key is a string whatever it spells."""
+    """The field for `name`. A value `from_file` is decoded, and for a new key is a string."""
     key, kind, is_array = _split(name, metadata)
     if not key:
         raise InputError("a key cannot be empty", "Write KEY=VALUE.")
+    if from_file and isinstance(value, str):
+        value = decode_text(to_bytes(value), f"the file for {key}", "--set-file takes a text file.")
     explicit = kind is not None
     if not explicit and key in metadata:
         kind, is_array = metadata[key].type, metadata[key].count is not None
-    if kind is None and verbatim:
+    if kind is None and from_file:
         kind = ValueType.STRING
     is_text = kind is ValueType.STRING and not is_array
     parsed = _literal(value) if isinstance(value, str) and not is_text else value

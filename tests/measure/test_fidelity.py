@@ -95,7 +95,6 @@ def test_a_long_text_in_any_encoding_is_tokenised_as_a_whole_one(fork, tmp_path)
     path, tokens = tmp_path / "long.txt", tmp_path / "tokens"
     path.write_bytes(codecs.BOM_UTF16_LE + long.replace("\n", "\r\n").encode("utf-16-le"))
     job = {"text": str(path), "tokens": str(tokens), "most": None}
-    job["encoding"] = fidelity.Reading(path).encoding()
     list(run_job(serve_settings(TRUNK), fork, f"{forcing.__name__}:tokenize", job))
     with start_server(serve_settings(TRUNK, ctx=256), fork) as server:
         whole = server.client.post("/tokenize", {"content": long})["tokens"]
@@ -137,5 +136,5 @@ def test_bad_input(command, fork, text, tmp_path):
     assert refused("vocabularies differ", DONOR, builders.model().write(tmp_path / "m.gguf"))
     text.write_text("Too short.")
     assert refused("a window is 512", DONOR, TRUNK)
-    text.write_bytes(b"one\ntwo\ncaf\xe9\n")
-    assert refused("line 3: this is not UTF-8", DONOR, TRUNK)
+    text.write_bytes("Сколько будет два?".encode("cp1251"))
+    assert refused("neither Unicode nor Windows-1252", DONOR, TRUNK)

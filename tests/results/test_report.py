@@ -1,3 +1,4 @@
+import json
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ import pytest
 
 from gguf_graft.results import charts
 from gguf_graft.results.files import Curve, Figure, Point, load_result, make_result, save_result
-from gguf_graft.results.report import report
+from gguf_graft.results.report import read_results, report
 from gguf_graft.results.subject import Hardware, ModelFile, Subject
 from tests.builders import listing
 
@@ -133,3 +134,15 @@ def test_every_result_of_the_project_is_reported_with_its_misses(tmp_path):
     figures = [figure for path in folder.glob("*.json") for figure in load_result(path).figures]
     assert page.count("**missed**") == sum(figure.met is False for figure in figures)
     assert page.count("(met: ") == sum(figure.met is True for figure in figures) > 0
+
+
+def test_results_in_a_folder_however_they_were_saved(tmp_path):
+    text = SAMPLE.read_text()
+    (tmp_path / "a.json").write_text(text, "utf-16")
+    (tmp_path / "b.JSON").write_text(text, "utf-8-sig", newline="\r\n")
+    (tmp_path / "c.json").write_text(json.dumps(json.loads(text), sort_keys=True))
+    (tmp_path / "other.json").write_text('{"note": "graft-result", "format": "other"}')
+    (tmp_path / "binary.json").write_bytes(bytes(8))
+    with pytest.warns(UserWarning, match="binary.json is not text, so it is left out"):
+        assert list(read_results([tmp_path]).values()) == [load_result(SAMPLE)] * 3
+    save_result(load_result(SAMPLE), tmp_path / "a.json", force=True)

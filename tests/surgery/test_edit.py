@@ -86,9 +86,10 @@ def test_refusals(save, out, command, options, cause):
     assert not out.exists()
 
 
-def test_set_file_stores_the_files_bytes_and_delete_removes(tmp_path, save, out, command):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_set_file_stores_text_and_delete_removes(tmp_path, save, out, command, encoding):
     text, numbers = tmp_path / "chat.jinja", tmp_path / "numbers.json"
-    text.write_bytes(b"12\r\n\xe2\x96\x81\xff\n")
+    text.write_bytes("12\r\nun café\n".encode(encoding))
     numbers.write_bytes(b"\xef\xbb\xbf[4,\r\n5]\r\n")
     file = model(keys=KEYS)
     options = [
@@ -100,7 +101,7 @@ def test_set_file_stores_the_files_bytes_and_delete_removes(tmp_path, save, out,
         "empty",
     ]
     assert command("edit", save(file), out, *options).code == 0
-    file.keys |= {"chat": ("s", text.read_bytes()), "array.i": ("i", [4, 5])}
+    file.keys |= {"chat": ("s", "12\nun café\n".encode()), "array.i": ("i", [4, 5])}
     del file.keys["empty"]
     assert out.read_bytes() == file.encode()
 

@@ -9,34 +9,36 @@ import numpy as np
 
 from gguf_graft.host.jobs import Events
 from gguf_graft.measure.fidelity.divergence import kl_divergence, log_probabilities
+from gguf_graft.storage.documents import read_text
 
 if TYPE_CHECKING:
     from gguf_graft.measure.bindings.decoder import Engine, Logits
 
 PIECE = 1 << 16  # characters tokenised at once
+LARGEST_TEXT = 1 << 30
+TEXT_HINT = "Give a plain text file."
 
 _LAST_GAP = re.compile(r".*\w(?= \w)", re.DOTALL)
 _CONTEXT_TOKENS = 12
 
 
-def pieces(text: Path, encoding: str) -> Iterator[str]:
+def pieces(text: str) -> Iterator[str]:
     """The text, cut between two words wherever it can be, since no token spans such a place."""
-    with text.open(encoding=encoding) as file:
-        held = ""
-        while more := file.read(PIECE):
-            gap = _LAST_GAP.match(held)
-            cut = gap.end() if gap else held.rfind("\n") + 1 or len(held)
-            if cut:
-                yield held[:cut]
-            held = held[cut:] + more
-        yield held
+    held = ""
+    for start in range(0, len(text), PIECE):
+        gap = _LAST_GAP.match(held)
+        cut = gap.end() if gap else held.rfind("\n") + 1 or len(held)
+        if cut:
+            yield held[:cut]
+        held = held[cut:] + text[start : start + PIECE]
+    yield held
 
 
-def tokenize(engine: "Engine", text: str, encoding: str, tokens: str, most: int | None) -> Events:
+def tokenize(engine: "Engine", text: str, tokens: str, most: int | None) -> Events:
     """Write the text's tokens to the file `tokens`, stopping once there are `most`."""
     count, before = 0, ""
     with Path(tokens).open("wb") as file:
-        for piece in pieces(Path(text), encoding):
+        for piece in pieces(read_text(Path(text), TEXT_HINT, LARGEST_TEXT)):
             # Read after the end of the last piece, or a tokeniser might add a leading space.
             known = len(engine.tokenize(before, special=False)) if before else 0
             ids = engine.tokenize(before + piece, special=False)[known:]

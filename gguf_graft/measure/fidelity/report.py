@@ -1,7 +1,6 @@
 """How far one model's predictions lie from another's, when both are made to read the same text."""
 
 import heapq
-import json
 import math
 import os
 import shutil
@@ -16,13 +15,14 @@ from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.host import cache
 from gguf_graft.measure.bindings.library import run_job
 from gguf_graft.measure.fidelity.divergence import Estimate, Mean, Quantiles
-from gguf_graft.measure.fidelity.forcing import pieces
+from gguf_graft.measure.fidelity.forcing import LARGEST_TEXT, TEXT_HINT
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Setup, Subject, model_files
 from gguf_graft.serving.settings import ServeSettings
 from gguf_graft.storage import open_model
 from gguf_graft.storage.temporary import scratch_folder
+from gguf_graft.storage.documents import encoding_of
 from gguf_graft.storage.writer import check_space
 
 _JOBS = "gguf_graft.measure.fidelity.forcing"
@@ -30,7 +30,6 @@ SPOOL_LIMIT = 8 << 30  # of the reference's logits on disk at once; then the mod
 
 _QUANTILES = {"median": 0.5, "90%": 0.9, "99%": 0.99, "99.9%": 0.999}
 _MAX_BATCH = 512
-_TEXT_HINT = "Give a plain text file, saved as UTF-8."
 
 
 @dataclass(frozen=True)
@@ -54,20 +53,7 @@ class Reading:
 
     def encoding(self) -> str:
         """Also refuses a file that is not text, before any model is loaded."""
-        line = 1
-        try:
-            with self.text.open("rb") as file:
-                encoding = json.detect_encoding(file.read(4))
-            for piece in pieces(self.text, encoding):
-                if "\0" in piece:
-                    raise InputError(f"{self.text} is not text", _TEXT_HINT)
-        except OSError as error:
-            raise InputError(f"cannot read {self.text}: {error.strerror}", _TEXT_HINT) from None
-        except UnicodeError:
-            with self.text.open(encoding=encoding, errors="replace") as lines:
-                line += next((n for n, text in enumerate(lines) if "\ufffd" in text), 0)
-            raise InputError(f"{self.text}, line {line}: this is not UTF-8", _TEXT_HINT) from None
-        return encoding
+        return encoding_of(self.text, TEXT_HINT, LARGEST_TEXT)
 
 
 @dataclass(frozen=True)
@@ -231,13 +217,13 @@ def _windows(
     """Each window's comparison. Only one model is loaded at a time."""
     reference, candidate = sides
     size = 4 * reading.scored * check_vocabularies(reference[0].model, candidate[0].model)
-    encoding = reading.encoding()
+    reading.encoding()
     home = cache.home()  # not the system's temporary folder, which may be held in memory
     with scratch_folder("fidelity", home) as scratch:
         check_space(home, size)
         turn = max(1, min(SPOOL_LIMIT, shutil.disk_usage(home).free // 2) // size)
         tokens, most = f"{scratch}/tokens", reading.windows and reading.windows * reading.window
-        text = {"text": str(reading.text), "encoding": encoding, "tokens": tokens, "most": most}
+        text = {"text": str(reading.text), "tokens": tokens, "most": most}
         [counted] = run_job(*reference, f"{_JOBS}:tokenize", text)
         total = min(counted["tokens"], most or counted["tokens"]) // reading.window
         if not total:
