@@ -1,6 +1,5 @@
 """A llama-server process that lives for one `with` block."""
 
-import re
 import signal
 import socket
 import subprocess
@@ -16,6 +15,7 @@ from gguf_graft.errors import InputError, ServerError
 from gguf_graft.host import cache
 from gguf_graft.host.programs import Command, child
 from gguf_graft.serving.client import Client, is_loopback, key_in_environment
+from gguf_graft.serving.keys import clean_keys, key_files, read_keys
 from gguf_graft.serving.settings import LOOPBACK, ServeSettings
 
 _LOG_TAIL = 1 << 16
@@ -72,17 +72,8 @@ def address(settings: ServeSettings, host: str, port: int) -> tuple[str, int]:
 
 def api_key(settings: ServeSettings) -> str | None:
     """One of the keys that the server will ask for."""
-    if file := settings.api_key_file:
-        lines = Path(file).read_bytes().decode(errors="replace").split("\n")
-        keys = [line for line in lines if line and not line.startswith("#")]
-        # The server would take a carriage return or a byte-order mark for a part of the key.
-        if not keys or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
-            raise InputError(
-                f"{file} does not hold API keys that a client could send",
-                "Write one key a line, in ASCII without spaces, with Unix line endings.",
-            )
-        return keys[0]
-    return key_in_environment()
+    keys = [key for file in key_files(settings) for key in read_keys(file)]
+    return keys[0] if keys else key_in_environment()
 
 
 def claim_port(host: str, port: int) -> int:
@@ -161,13 +152,15 @@ def start_server(
     port = claim_port(host.split(",")[0], named)
     prefix = settings.own.value("--api-prefix") or ""
     client = Client(local_url(host, port) + prefix, api_key(settings))
-    command = [str(build.server), *settings.arguments(host, port)]
-    if settings.own.has("--port") and not named:
-        command += ["--port", str(port)]
     log = cache.home() / "logs" / f"llama-server-{port}.log"
-    with logged_child(command, build.environment(invariant=settings.invariant), log) as process:
+    with ExitStack() as stack:
+        with clean_keys(settings, build.environment(invariant=settings.invariant)) as (given, env):
+            command = [str(build.server), *given.arguments(host, port)]
+            if settings.own.has("--port") and not named:
+                command += ["--port", str(port)]
+            process = stack.enter_context(logged_child(command, env, log))
+            await_start("llama-server", process, log, client.is_healthy)
         server = Server(client, process, log)
-        await_start("llama-server", process, log, client.is_healthy)
         try:
             yield server
         except ServerError as error:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
@@ -12,6 +13,7 @@ from gguf_graft.errors import InputError
 from gguf_graft.format.plain import UNPRINTABLE
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import is_loopback, key_in_environment
+from gguf_graft.serving.keys import misread_keys
 from gguf_graft.serving.server import address, local_url
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 
@@ -24,6 +26,8 @@ def server_command(
     settings: ServeSettings, build: Build | None, host: str, port: int | str
 ) -> tuple[dict[str, str], list[str]]:
     """The variables and the words that start llama-server without graft. They hold no key."""
+    if fault := misread_keys(settings):
+        warnings.warn(f"{fault.message}. {fault.hint}", stacklevel=1)
     variables = mode_variables(invariant=settings.invariant)
     if build and build.supplied_libraries:
         folders = [build.bin_dir, *build.supplied_libraries]
@@ -48,13 +52,16 @@ def service_text(
 ) -> str:
     """The configuration under which `manager` runs this very server."""
     host, port = address(settings, host, port)
-    if key_in_environment() and not settings.own.has("--api-key-file"):
+    if fault := misread_keys(settings):
+        raise fault
+    if (key_in_environment() or settings.api_key_file) and not settings.own.has("--api-key-file"):
         if not (settings.allow_no_key or all(map(is_loopback, host.split(",")))):
             raise InputError(
                 f"the configuration would listen on {host} without a key: it holds no secrets",
                 "Put the key in a file, and give --api-key-file.",
             )
-        observer.note("LLAMA_API_KEY is left out; give --api-key-file for a key")
+        variable = "LLAMA_API_KEY" if key_in_environment() else "LLAMA_ARG_API_KEY_FILE"
+        observer.note(f"{variable} is left out; give --api-key-file for a key")
     is_swapped = manager == "llama-swap"
     if is_swapped and settings.own.has("--port"):
         raise InputError("llama-swap chooses the port", "Leave out --port.")

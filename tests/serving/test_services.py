@@ -85,11 +85,26 @@ def test_beyond_loopback_needs_a_key_or_the_opt_out(command, tmp_path, monkeypat
     assert dry(*WIDE, "--no-api-key").code == 0
 
     keys = tmp_path / "keys"
-    for text in (b"# none yet\n", b"sesame\r\n", b"\xef\xbb\xbfsesame\n"):
+    for text in (b"# none yet\n", b"open sesame\n", "sésame".encode()):
         keys.write_bytes(text)
         assert dry(*WIDE, "--api-key-file", keys).refused("does not hold API keys")
     keys.write_text("sesame\n")
     assert f"--api-key-file {keys}" in dry(*WIDE, "--api-key-file", keys).out
+
+
+def test_a_key_file_that_the_server_would_misread_is_not_printed(
+    fork, command, tmp_path, monkeypatch
+):
+    keys = tmp_path / "keys"
+    run = ["serve", DONOR, "--server", fork.bin_dir, *WIDE]
+    for text in (b"sesame\r\n", b"\xef\xbb\xbfsesame\n", b"sesame \n"):
+        keys.write_bytes(text)
+        assert command(*run, "--api-key-file", keys, "--print", "shell").refused("would misread")
+    dry = command(*run, "--api-key-file", keys, "--dry-run")
+    assert (dry.code, "would misread" in dry.err, "sesame" in dry.out + dry.err) == (0, True, False)
+    keys.write_bytes(b"sesame\n")
+    monkeypatch.setenv("LLAMA_ARG_API_KEY_FILE", str(keys))
+    assert command(*run, "--print", "shell").refused("without a key")
 
 
 def test_a_key_is_never_printed_or_put_on_a_command_line(fork, command, monkeypatch):
