@@ -1,13 +1,14 @@
 """A run's answers, kept in a JSON Lines file that grows by one answer at a time."""
 
+import io
 import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, BinaryIO, Literal, TypeVar
 
 import filelock
 from pydantic import Field, TypeAdapter
@@ -16,10 +17,12 @@ from gguf_graft.errors import InputError, OutputError
 from gguf_graft.format.plain import jsonable
 from gguf_graft.measure.tasks.problems import Problem
 from gguf_graft.results.subject import Subject
-from gguf_graft.storage.documents import parse_document
+from gguf_graft.storage.documents import check_size, parse_document, read_text, reading
 from gguf_graft.storage.writer import write_bytes
 
-ANSWERS_VERSION = 1
+ANSWERS_VERSION = 2
+LARGEST_FILE = 4 << 30
+LONGEST_LINE = 256 << 20
 
 _HINT = "`graft eval` writes such a file."
 
@@ -66,33 +69,53 @@ class Run:
     heading: Heading
     answers: dict[tuple[str, int], Answer] = field(default_factory=dict)
     size: int = 0
-    """The bytes of the file that hold whole lines. A crash may have left half of another."""
+    """The bytes of the file that hold whole lines. A crash may have left half of another.
+
+    It is 0 for a file that another program has saved in its own way."""
+
+
+def version_for(problems: list[Problem]) -> int:
+    """The oldest format that holds them, so that an older graft reads what it can score."""
+    return 2 if any(problem.alternatives for problem in problems) else 1
 
 
 def load_run(path: str | os.PathLike[str]) -> Run:
+    """graft's own bytes are read a line at a time, since they may end within a character."""
+    source = Path(path)
+    with reading(path, _HINT):
+        check_size(path, source.stat().st_size, LARGEST_FILE, _HINT)
+        with source.open("rb") as file:
+            if file.peek(2).startswith(b'{"'):
+                return _read_run(file, path)
+        return replace(_read_run(io.BytesIO(read_text(source, _HINT).encode()), path), size=0)
+
+
+def _read_run(file: BinaryIO, path: object) -> Run:
+    def read_line(number: int) -> bytes:
+        line = file.readline(LONGEST_LINE + 1)
+        check_size(f"{path}, line {number}", len(line), LONGEST_LINE, _HINT)
+        return line
+
     def parse(shape: TypeAdapter[T], line: bytes, number: int) -> T:
         try:
             return parse_document(line, shape, ANSWERS_VERSION if number == 1 else None, path)
         except ValueError as error:
             raise InputError(f"{path}, line {number}: not saved answers: {error}", _HINT) from None
 
-    try:
-        with Path(path).open("rb") as file:
-            heading = parse(TypeAdapter(Heading), file.readline(1 << 30), 1)
-            answers: dict[tuple[str, int], Answer] = {}
-            size, shape = file.tell(), TypeAdapter(Answer)
-            for number, line in enumerate(file, 2):
-                try:
-                    answer = parse(shape, line, number) if line.strip() else None
-                except InputError:
-                    if line.endswith(b"\n"):
-                        raise
-                    break
-                if answer:
-                    answers.setdefault((answer.problem, answer.sample), answer)
-                size += len(line)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}", _HINT) from None
+    line = read_line(1)
+    heading = parse(TypeAdapter(Heading), line, 1)
+    answers: dict[tuple[str, int], Answer] = {}
+    size, shape, number = len(line), TypeAdapter(Answer), 1
+    while line := read_line(number := number + 1):
+        try:
+            answer = parse(shape, line, number) if line.strip() else None
+        except InputError:
+            if line.endswith(b"\n"):
+                raise
+            break
+        if answer:
+            answers.setdefault((answer.problem, answer.sample), answer)
+        size += len(line)
     return Run(heading, answers, size)
 
 
@@ -101,6 +124,10 @@ class AnswerLog:
 
     def __init__(self, path: Path, run: Run) -> None:
         self._path, self.run = path, run
+        if not run.size:
+            lines = map(_line, (run.heading, *run.answers.values()))
+            write_bytes(path, b"".join(lines), force=True)
+            return
         with path.open("r+b") as file:
             file.truncate(run.size)
             file.seek(-1, os.SEEK_END)
@@ -128,7 +155,9 @@ def answer_log(path: Path, heading: Heading) -> Iterator[AnswerLog]:
     with lock:
         try:
             if not path.exists():
-                write_bytes(path, _line(heading))
+                line = _line(heading)
+                check_size("the set of problems", len(line), LONGEST_LINE, "Split the task file.")
+                write_bytes(path, line)
             run = load_run(path)
             if changed := _change(run.heading, heading):
                 raise OutputError(

@@ -12,12 +12,12 @@ from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError, ServerError
 from gguf_graft.measure.completions import STREAMED, complete, user
 from gguf_graft.measure.tasks.answers import (
-    ANSWERS_VERSION,
     Answer,
     Heading,
     Sampling,
     answer_log,
     load_run,
+    version_for,
 )
 from gguf_graft.measure.tasks.grading import check_answers, check_libraries
 from gguf_graft.measure.tasks.problems import Problem, read_problems
@@ -86,8 +86,9 @@ def _sit(
 ) -> EvalReport:
     model = re.sub(r"[^\w.-]", "_", subject.models[0].name.removesuffix(".gguf"))[:80]
     path = exam.answers or Path(f"{exam.tasks.stem}.{model}.answers.jsonl")
+    version = version_for(exam.problems)
     heading = Heading(
-        "graft-answers", ANSWERS_VERSION, exam.tasks.stem, subject, exam.sampling, exam.problems
+        "graft-answers", version, exam.tasks.stem, subject, exam.sampling, exam.problems
     )
     # Round by round, so that an interrupted run has covered the problems evenly.
     wanted = [(p, sample) for sample in range(exam.samples) for p in exam.problems[: exam.limit]]

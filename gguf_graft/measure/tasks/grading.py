@@ -16,7 +16,7 @@ Outcome = Literal["correct", "wrong", "unreadable", "empty", "cut_off"]
 
 _LIBRARIES = {"numeric": ["math_verify"], "choice": [], "instructions": ["langdetect", "nltk"]}
 _SECONDS = 10  # for SymPy, which an answer such as 9^9^9 would keep busy for ever
-_DRESSING = r"(?:[\s*_$:({\[]|\\(?:boxed|text|textbf|mathrm|mathbf)\b|\\\()*"
+_DRESSING = r"(?:[\s*_$:({\[]|\\(?:boxed|text|textbf|mathrm|mathbf)\b|\\\(){0,200}"
 _STATED = re.compile(
     r"(?:(?i:answer|(?:correct|right|best|final) (?:choice|option))"
     rf"[*_]*(?:\s+(?i:is)\b|\s*:)|(?=\\boxed)){_DRESSING}"
@@ -42,10 +42,11 @@ def check_libraries(problems: Iterable[Problem]) -> None:
 def check_answers(problems: Iterable[Problem]) -> None:
     """Refuse an expected answer that is no formula, against which every reply would be wrong."""
     for problem in problems:
-        is_formula = problem.kind == "numeric" and not problem.answer.isdecimal()
-        if is_formula and all(isinstance(part, str) for part in _expected(problem)):
-            message = f"problem {problem.id}: the answer {problem.answer[:40]!r} cannot be scored"
-            raise InputError(message, "Write it as a number, or as LaTeX such as \\frac{1}{2}.")
+        for answer in (problem.answer, *problem.alternatives):
+            is_formula = problem.kind == "numeric" and not answer.isdecimal()
+            if is_formula and all(isinstance(part, str) for part in _expected(answer)):
+                message = f"problem {problem.id}: the answer {answer[:40]!r} cannot be scored"
+                raise InputError(message, "Write it as a number, or as LaTeX such as \\frac{1}{2}.")
 
 
 def grade(problem: Problem, answer: Answer, tokens: int | None = None) -> Grade:
@@ -81,14 +82,17 @@ def _is_right_number(problem: Problem, text: str) -> bool | None:
     found = library.parse(text[max(last_box, 0) :], parsing_timeout=_patience())
     if not found:
         return None
-    return bool(library.verify(_expected(problem), found, timeout_seconds=_patience()))
+    return any(
+        library.verify(_expected(answer), found, timeout_seconds=_patience())
+        for answer in (problem.answer, *problem.alternatives)
+    )
 
 
-def _expected(problem: Problem) -> list[Any]:
+def _expected(answer: str) -> list[Any]:
     """SymPy's reading of the whole answer, if it has one, and then its spelling."""
     library: Any = importlib.import_module("math_verify")
     whole = [library.LatexExtractionConfig()]
-    return list(library.parse(f"${problem.answer}$", whole, parsing_timeout=_patience()))
+    return list(library.parse(f"${answer}$", whole, parsing_timeout=_patience()))
 
 
 def _patience() -> int | None:

@@ -119,7 +119,7 @@ def _first_word(text: str, num_paragraphs: int, nth_paragraph: int, first_word: 
 
 
 def _placeholders(text: str, num_placeholders: int) -> bool:
-    return _count(r"\[[^\]\n]*\]", text) >= num_placeholders
+    return _count(r"\[[^\[\]\n]*\]", text) >= num_placeholders
 
 
 def _postscript(text: str, postscript_marker: str) -> bool:
@@ -153,7 +153,8 @@ def _is_json(text: str) -> bool:
 
 
 def _has_title(text: str) -> bool:
-    return any(title.lstrip("<").rstrip(">").strip() for title in re.findall(r"<<.+>>", text))
+    titles = re.findall(r"(?m)^(?:(?!<<).)*(<<.+>>)", text)  # one try a line, not one a bracket
+    return any(title.lstrip("<").rstrip(">").strip() for title in titles)
 
 
 def _two_responses(text: str) -> bool:

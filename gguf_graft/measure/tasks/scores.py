@@ -1,5 +1,6 @@
 """Accuracy over problems, and the comparison of two runs on the same ones."""
 
+import decimal
 import math
 import os
 import statistics
@@ -138,7 +139,10 @@ def score_answers(
     """
     run = load_run(answers)
     heading, graded = run.heading, _grade_run(run, answers, tokens, limit, samples)
-    names = sorted({name for item in graded for name in item.problem.categories})
+    groups: dict[str, list[_Graded]] = {}
+    for item in graded:
+        for name in set(item.problem.categories):
+            groups.setdefault(name, []).append(item)
     return EvalReport(
         answers=Path(answers),
         tasks=heading.tasks,
@@ -146,7 +150,7 @@ def score_answers(
         sampling=replace(heading.sampling, tokens=tokens or heading.sampling.tokens),
         problems_in_file=len(heading.problems),
         total=_score("all", graded),
-        categories=[_score(n, [g for g in graded if n in g.problem.categories]) for n in names],
+        categories=[_score(name, groups[name]) for name in sorted(groups)],
         instructions=_instruction_scores(graded),
         against=_pair(graded, against, tokens) if against else None,
         results=[
@@ -225,8 +229,6 @@ def _pair(graded: Sequence[_Graded], path: str | os.PathLike[str], tokens: int |
     differences = [ours - others for ours, others in pairs.values()]
     better = [name for name, (ours, others) in pairs.items() if ours > others]
     worse = [name for name, (ours, others) in pairs.items() if ours < others]
-    unequal = len(better) + len(worse)
-    tail = sum(math.comb(unequal, k) for k in range(min(len(better), len(worse)) + 1))
     return Pairing(
         other=Path(path).name,
         other_tokens=tokens or other.heading.sampling.tokens,
@@ -237,5 +239,16 @@ def _pair(graded: Sequence[_Graded], path: str | os.PathLike[str], tokens: int |
         error=_error(differences),
         better=better,
         worse=worse,
-        p_value=min(1.0, 2 * tail / 2**unequal),
+        p_value=sign_test(len(better), len(worse)),
     )
+
+
+def sign_test(better: int, worse: int) -> float:
+    """Each binomial term comes from the last, in decimals, since a float would underflow."""
+    count = better + worse
+    with decimal.localcontext(decimal.Context(prec=60, Emin=decimal.MIN_EMIN)):
+        tail = term = decimal.Decimal(2) ** -count
+        for k in range(min(better, worse)):
+            term = term * (count - k) / (k + 1)
+            tail += term
+        return min(1.0, float(2 * tail))
