@@ -59,7 +59,7 @@ def _results_in(folder: Path) -> Iterator[Path]:
             if path.suffix.lower() == ".json" and path.is_file() and is_result(path):
                 yield path
         except InputError as error:
-            warnings.warn(f"{error.message}, so it is left out", stacklevel=1)
+            warnings.warn(f"{error.message}; it is left out", stacklevel=1)
 
 
 def render(

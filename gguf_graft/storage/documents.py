@@ -80,12 +80,15 @@ def _decoded(data: bytes, name: object, hint: str) -> CharsetMatch:
     readings = from_bytes(data, cp_isolation=[*_RANKS], threshold=inf, preemptive_behaviour=False)
     # The library's own first choice garbles about one UTF-8 file in sixty.
     best = min(readings, key=lambda r: ("\0" in str(r), _RANKS[r.encoding]), default=None)
-    if best is None or (_RANKS[best.encoding] and best.chaos > _MOST_CHAOS):
-        raise InputError(f"{name} is neither Unicode nor Windows-1252", f"Save it as UTF-8. {hint}")
-    if "\0" in str(best):
-        raise InputError(f"{name} is not text", hint)
+    if best is None or "\0" in str(best) or (_RANKS[best.encoding] and best.chaos > _MOST_CHAOS):
+        cause = (
+            "not text: it has NUL bytes" if b"\0" in data else "neither Unicode nor Windows-1252"
+        )
+        raise InputError(f"{name} is {cause}", f"Save it as UTF-8. {hint}")
     if best.encoding == "cp1252":
         warnings.warn(f"{name} is not Unicode, so it is read as Windows-1252", UnicodeWarning, 1)
+    elif _RANKS[best.encoding]:
+        warnings.warn(f"{name} has NUL bytes, so it is read as UTF-16", UnicodeWarning, 1)
     return best
 
 
@@ -123,7 +126,7 @@ def parse_document(
         fields = parse(text)
         written = fields.get("format_version") if isinstance(fields, dict) else None
         if version and not (isinstance(written, int) and written > 0):
-            raise ValueError("it has no format_version")
+            raise ValueError("it has no format_version" + " of 1 or more" * (written is not None))
         if version and written and written > version:
             raise InputError(f"{name} has a newer format ({written})", "Upgrade graft.")
         return shape.validate_python(fields)

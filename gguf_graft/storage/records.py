@@ -190,7 +190,7 @@ def _table_rows(path: Path, text: str, names: Collection[str], hint: str) -> Row
                 quote = f"Put a cell that holds {delimiter!r} in double quotes."
                 raise InputError(f"{path}, line {line}: {message}", quote)
             is_header = len(cells) == len(header) and list(map(_name, cells)) == headings
-            if "".join(cells).strip(_DELIMITERS + " \n\xa0") and not is_header:
+            if "".join(cells).strip(_DELIMITERS + " \n\xa0`") and not is_header:
                 yield f"line {line}", zip(header, cells, strict=False)
             line = top + 2 + reader.line_num
     except csv.Error as error:

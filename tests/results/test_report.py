@@ -143,6 +143,6 @@ def test_results_in_a_folder_however_they_were_saved(tmp_path):
     (tmp_path / "c.json").write_text(json.dumps(json.loads(text), sort_keys=True))
     (tmp_path / "other.json").write_text('{"note": "graft-result", "format": "other"}')
     (tmp_path / "binary.json").write_bytes(bytes(8))
-    with pytest.warns(UserWarning, match="binary.json is not text, so it is left out"):
+    with pytest.warns(UserWarning, match="binary.json is not text.* left out"):
         assert list(read_results([tmp_path]).values()) == [load_result(SAMPLE)] * 3
     save_result(load_result(SAMPLE), tmp_path / "a.json", force=True)

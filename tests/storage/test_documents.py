@@ -21,7 +21,8 @@ def test_unicode_is_never_taken_for_anything_else(text, encoding):
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_without_a_mark(encoding):
-    assert decode_text(WESTERN.encode(encoding), "f", "") == WESTERN
+    with pytest.warns(UnicodeWarning, match="read as UTF-16"):
+        assert decode_text(WESTERN.encode(encoding), "f", "") == WESTERN
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from gguf_graft.storage.documents import check_size, parse_document, read_text, 
 from gguf_graft.storage.writer import write_bytes
 
 ANSWERS_VERSION = 2
-LARGEST_FILE = 4 << 30
+LARGEST_FILE = 2 << 30
 LONGEST_LINE = 256 << 20
 
 _HINT = "`graft eval` writes such a file."

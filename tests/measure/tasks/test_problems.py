@@ -16,7 +16,7 @@ GPQA = (
 )
 
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+noted = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
 @pytest.fixture
@@ -42,6 +42,7 @@ def read(tmp_path):
         f"My problems\n\n{CSV}",
     ],
 )
+@noted
 def test_a_table_as_people_save_it(read, saved):
     first, second = read(saved, "tasks.csv")
     assert (first.id, first.answer, first.categories) == ("1", "7", ["sums"])
@@ -63,6 +64,7 @@ def test_other_digits_and_letter_case_in_values(read):
     assert [(p.answer, p.categories) for p in found] == [("4", ["Sums"]), ("2", ["Sums"])]
 
 
+@noted
 def test_gpqa_choices_are_shuffled_the_same_way_each_time(read):
     rows = "".join(f"Old,Which {n}?,right,a,b,c,rec{n},Physics\n" for n in range(40))
     problems = read(GPQA + rows, "gpqa.csv")
@@ -87,6 +89,7 @@ def test_gpqa_choices_are_shuffled_the_same_way_each_time(read):
         {"choices": [{"label": k, "text": v} for k, v in ("Ax", "By", "Cz")], "answer": "Y"},
     ],
 )
+@noted
 def test_other_layouts_of_choices(read, row):
     [problem] = read({"question": "Which?", **row})
     assert (problem.kind, problem.answer) == ("choice", "B")
@@ -134,6 +137,7 @@ TOM = "Tom has 3 apples and buys 2 more."
 @pytest.mark.parametrize(
     "saved", [{"version": 1, "data": [SUM, SUM]}, {key: [SUM[key]] * 2 for key in SUM}]
 )
+@noted
 def test_rows_inside_an_object(read, saved):
     assert read(saved, "tasks.json") == read([SUM, SUM])
 
@@ -153,7 +157,6 @@ def test_every_part_of_a_problem_is_sent_once(read, row):
     assert read(row)[0].prompt.startswith(f"{TOM}\n\nHow many now?\n\nWork it out")
 
 
-@pytest.mark.filterwarnings("default")
 def test_what_is_not_used_is_named(command, tmp_path):
     tasks = tmp_path / "t.csv"
     tasks.write_text("Use base 8\nid,question,answer,Hint,,empty\n1,Q,5,,x,\n2,R,6,h,,\n")
@@ -216,6 +219,7 @@ def test_an_index_counts_from_0_and_that_is_said(read):
         ("x=2 or x=3", ["x=2 or x=3"]),
     ],
 )
+@noted
 def test_several_answers_that_count(read, answer, right):
     [problem] = read({"problem": "P", "answer": answer})
     assert [problem.answer, *problem.alternatives] == right

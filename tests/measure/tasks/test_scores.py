@@ -101,7 +101,7 @@ def test_format_1_scores_and_resumes_however_it_was_saved(tmp_path, encoding):
 def test_too_large_a_file_or_line_is_refused(command, tmp_path, monkeypatch):
     path = shutil.copy(SAMPLE, tmp_path)
     monkeypatch.setattr(saved, "LONGEST_LINE", 1 << 20)
-    for size, cause in ((3 << 30, "line 10 is too large"), (5 << 30, "limit is 4,096 MiB")):
+    for size, cause in ((1 << 30, "line 10 is too large"), (3 << 30, "limit is 2,048 MiB")):
         with Path(path).open("r+b") as file:
             file.truncate(size)
         assert command("rescore", path).refused(cause)
