@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from gguf_graft.findings import Finding
 from gguf_graft.format.heads import split_name
@@ -14,6 +14,7 @@ from gguf_graft.storage.plan import Span
 from gguf_graft.storage.source import Source
 from gguf_graft.surgery import health
 from gguf_graft.surgery.head import DRAFT_VOCABULARY, EMBED_TOKENS, SHARED_HEAD
+from gguf_graft.surgery.zeros import Rows
 
 PARTS = ("trunk", "embeddings", "output", "head", "vision", "audio", "buffers")
 
@@ -22,6 +23,7 @@ _GGUF_PARTS = {
     "buffers": r"rope_(freqs|factors)",
     "embeddings": r"(per_layer_)?token_embd\.|position_embd\.|token_types\.",
     "output": r"output\.",
+    "head": r"mtp\.|nextn\.",
     "audio": r"a\.|mm\.a\.",
     "vision": r"v\.|mm\.|resampler\.",
 }
@@ -40,6 +42,8 @@ class Item:
     weights: int
     repeated: bool = False
     """Its weights are a second copy of a table, so they are not parameters again."""
+    rows: Rows | None = None
+    """None if it may be all zeros."""
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,8 @@ class Inventory:
     sources: list[Source]
     items: list[Item]
     findings: list[Finding]
-    deeper: Callable[[], Iterable[Finding]] = field(default=tuple)
-    """Faults that only the weights show."""
+    model: Model | None = None
+    """If it is a GGUF."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,7 @@ class Count:
 def gguf_inventory(model: Model) -> Inventory:
     findings = [*health.type_findings(model), *health.structure_findings(model), *_faults(model)]
     items = [_item(tensor, model) for tensor in model.tensors.values()]
-    return Inventory("gguf", model.sources, items, findings, lambda: health.weight_findings(model))
+    return Inventory("gguf", model.sources, items, findings, model)
 
 
 def _item(tensor: Tensor, model: Model) -> Item:
@@ -95,6 +99,7 @@ def _item(tensor: Tensor, model: Model) -> Item:
         Floats.of(tensor.type, model.order),
         weights=tensor.elements if is_weight else 0,
         repeated=model.head.has_trunk and (EMBED_TOKENS in name or SHARED_HEAD in name),
+        rows=Rows.of(tensor) if is_weight else None,
     )
 
 
@@ -117,15 +122,3 @@ def _faults(model: Model) -> Iterator[Finding]:
             yield Finding("error", "long-name", name, f"the name {name} is too long for llama.cpp")
     if not model.tensors:
         yield Finding("warning", "no-tensors", model.label, "the file has no tensors")
-    stored = {split_name(name)[0] for name in model.tensors}
-    blocks = range(min(model.head.trunk_blocks, 10_000) if model.head.has_trunk else 0)
-    if missing := [block for block in blocks if block not in stored]:
-        message = f"{len(missing)} of {len(blocks)} blocks have no tensors, first blk.{missing[0]}"
-        yield Finding("error", "missing-blocks", f"blk.{missing[0]}", message)
-    tokens, table = (
-        model.metadata.get("tokenizer.ggml.tokens"),
-        model.tensors.get("token_embd.weight"),
-    )
-    if tokens and tokens.count and table and table.shape[-1] != tokens.count:
-        message = f"{table.name} has {table.shape[-1]:,} rows for {tokens.count:,} tokens"
-        yield Finding("error", "vocabulary-size", table.name, message)

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field, replace
 
 from gguf_graft.auditing.parameters import PARTS, Count, Inventory, Item, gguf_inventory
 from gguf_graft.auditing.safetensors import pack_inventory
+from gguf_graft.auditing.seals import seal_findings
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
+from gguf_graft.format.architectures import ARCHITECTURES
+from gguf_graft.format.header import Unsupported
 from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, open_model
 from gguf_graft.storage.checkpoint import INDEX, SUFFIXES, open_shards, shard_names
@@ -17,9 +20,12 @@ from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.locations import open_source
 from gguf_graft.storage.model import SHARD_NAME
 from gguf_graft.storage.source import CHUNK, TransferError, Unavailable, is_address
-from gguf_graft.surgery import health
+from gguf_graft.surgery import health, zeros
 
 AUDIT_VERSION = 1
+UNLOADED = health.not_checked(
+    "loading", "whether llama.cpp loads it, which is tried on a local file if there is a build"
+)
 
 _FATAL = ("head-keys-disagree", "dead-head")  # surgery only warns of these; a release must not
 _TENSORS_NAMED = 10
@@ -51,10 +57,16 @@ class AuditReport:
     bundle: str | None = None
     """`full` or `thin`, if the folder is a bundle."""
     format_version: int = AUDIT_VERSION
+    loaded: bool = False
+    """Whether llama.cpp loaded it, and made a prompt with its template."""
+    unchecked: Sequence[Finding] = ()
+    """What the audit could not settle."""
 
     def plus(self, findings: Sequence[Finding]) -> AuditReport:
-        found = [*self.findings, *findings]
-        return replace(self, findings=found, passed=all(f.severity != "error" for f in found))
+        found = [*self.findings, *(f for f in findings if f.code != health.NOT_CHECKED)]
+        unchecked = [*self.unchecked, *(f for f in findings if f.code == health.NOT_CHECKED)]
+        passed = all(finding.severity != "error" for finding in found)
+        return replace(self, findings=found, unchecked=unchecked, passed=passed)
 
 
 class _Damaged(InputError):
@@ -80,13 +92,17 @@ def audit_model(
         found = _inventory(model)
     except _Damaged as error:
         found = None
-        report = AuditReport(False, [Finding("error", "damaged", folder.label, error.message)])
+        report = AuditReport(
+            False, [Finding("error", "damaged", folder.label, error.message, error.hint)]
+        )
     if found:
-        report = _counted(found)
+        report = _counted(found).plus(_soundness(found))
         if source:
             report = _compared(report, source)
         if scan:
             report = replace(report, scanned=True).plus(_scan(found, progress))
+        else:
+            report = report.plus([health.not_checked("weights", "the weights, which --scan reads")])
     if not (sums := read_sums(sums_in or folder)):
         return report
     own = [file.name for file in found.sources] if found else [name] if name else []
@@ -113,7 +129,7 @@ def _inventory(location: Location) -> Inventory:
         names, index = shard_names(folder, name)
         if shards := open_shards(folder, names, required=bool(index)):
             return pack_inventory(folder, shards, index)
-    except (TransferError, Unavailable):
+    except (TransferError, Unavailable, Unsupported):
         raise
     except InputError as error:
         raise _Damaged(error.message, error.hint) from None
@@ -157,6 +173,15 @@ def _counted(found: Inventory) -> AuditReport:
     ).plus(_graded(found.findings))
 
 
+def _soundness(found: Inventory) -> list[Finding]:
+    if found.model is None:
+        return [health.not_checked("pack", "whether it loads or can chat, as it is not a GGUF")]
+    from gguf_graft.surgery import soundness  # gguf-py is slow to import
+
+    unloaded = [] if soundness.companion_kind(found.model) else [UNLOADED]
+    return [*soundness.findings(found.model), *unloaded]
+
+
 def _graded(findings: Sequence[Finding]) -> list[Finding]:
     return [replace(f, severity="error") if f.code in _FATAL else f for f in findings]
 
@@ -184,24 +209,39 @@ def _compared(report: AuditReport, source: Inventory) -> AuditReport:
 
 
 def _scan(found: Inventory, progress: Progress | None) -> list[Finding]:
-    findings = list(_not_finite(found.items, progress))
+    items = sorted(found.items, key=lambda item: (item.span.source.label, item.span.start))
+    runs: list[zeros.Run] = []
+    findings = list(_read(items, runs, progress))
     if len(findings) > _TENSORS_NAMED:
         message = f"{len(findings) - _TENSORS_NAMED:,} more tensors have such numbers"
         findings[_TENSORS_NAMED:] = [Finding("error", "not-finite", "", message)]
-    return findings + _graded(list(found.deeper()))
+    model, rows = found.model, [item.rows for item in items if item.rows]
+    dead = zeros.findings(runs, rows, all_used=bool(model and model.architecture in ARCHITECTURES))
+    if model is None:
+        return findings + dead
+    of_head = _graded(list(health.weight_findings(model)))
+    named = {finding.subject for finding in of_head if finding.code == "dead-head"}
+    dead = [fault for fault in dead if fault.subject not in named or " to " in fault.message]
+    return [*findings, *dead, *of_head, *seal_findings(model, progress)]
 
 
-def _not_finite(items: Sequence[Item], progress: Progress | None) -> Iterator[Finding]:
+def _read(
+    items: Sequence[Item], runs: list[zeros.Run], progress: Progress | None
+) -> Iterator[Finding]:
+    """Give the numbers that are not finite, and add the zeros to `runs`."""
     # An attention mask may hold minus infinity on purpose.
-    scanned = [(item, item.floats) for item in items if item.floats and item.part != "buffers"]
-    done, total = 0, sum(item.span.size for item, _ in scanned)
-    for item, floats in scanned:
-        count = 0
-        for blocks in item.span.batches(CHUNK - CHUNK % floats.block):
-            count += floats.not_finite(blocks)
+    scanned = [item for item in items if (item.floats or item.rows) and item.part != "buffers"]
+    done, total = 0, sum(item.span.size for item in scanned)
+    for item in scanned:
+        count, floats = 0, item.floats
+        step = CHUNK - CHUNK % (floats.block if floats else 1)
+        for index, blocks in enumerate(item.span.batches(step)):
+            count += floats.not_finite(blocks) if floats else 0
+            if item.rows:
+                zeros.add_runs(runs, item.rows, index * step, blocks)
             if progress:
                 progress(done := done + len(blocks), total)
-        if count:
+        if floats and count:
             plain = item.weights and item.span.size == item.elements * floats.block
             message = f"{item.name}: {count:,} of its {'weights' if plain else 'scales'} "
             yield Finding("error", "not-finite", item.name, message + "are NaN or infinite")

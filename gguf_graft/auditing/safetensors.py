@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,11 +13,19 @@ from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.format.safetensors import Entry, read_entries
 from gguf_graft.format.scales import Floats
-from gguf_graft.format.schemes import SIDE_TENSORS, Config, Unsound, packing
+from gguf_graft.format.schemes import (
+    BESIDE_PACKED,
+    SIDE_TENSORS,
+    Config,
+    Uncounted,
+    Unsound,
+    packing,
+)
 from gguf_graft.storage.checkpoint import CONFIG, read_json
 from gguf_graft.storage.folders import Folder
 from gguf_graft.storage.plan import Span
 from gguf_graft.storage.source import Source
+from gguf_graft.surgery.zeros import Rows
 
 _PARTS = {
     "buffers": r"(attn|attention)\.(masked_)?bias$|inv_freq$|position_ids$|\.running_(mean|var)$"
@@ -24,12 +33,13 @@ _PARTS = {
     "head": r"(^|\.)(mtp|mtp_layers|nextn)\.",
     "vision": r"(^|\.)(visual|vision_\w+|multi_modal_projector|mm_projector|embed_vision)\.",
     "audio": r"(^|\.)(audio_\w+|embed_audio)\.",
-    "output": r"(^|\.)(lm_head|embed_out)\.|^output\.",
-    "embeddings": r"(^|\.)(embed_tokens\w*|wte|wpe|embed_in|shared|embed_positions"
+    "output": r"(^|\.)(lm_head|embed_out)\.|^(output|head)\.",
+    "embeddings": r"(^|\.)(embed_tokens\w*|wte|wpe|embed_in|shared|embed_positions|^embed"
     r"|(tok|word|position|token_type)_embeddings)\.\w+$",
 }
 _LAYER = re.compile(r"(?:^|\.)(?:layers|h)\.([0-9]{1,6})\.")
 _SAME_FAULT_LIMIT = 10
+_SMALLEST_MATRIX = 1 << 16  # gates and routers below this may start as zeros, and stay so
 
 
 def pack_inventory(folder: Folder, sources: list[Source], index: dict[str, Any]) -> Inventory:
@@ -54,10 +64,13 @@ def pack_inventory(folder: Folder, sources: list[Source], index: dict[str, Any])
     def read(entry: Entry) -> bytes:
         return homes[entry.name].read(entry.start, entry.size)
 
-    items, faults = [], []
+    items, faults, uncounted = [], [], []
     for name, module in modules.items():
         try:
             packed = packing(name, module, config, read)
+        except Uncounted as cause:
+            packed = None
+            uncounted.append(f"{name} {cause}")
         except Unsound as fault:
             packed = None
             faults.append(Finding("error", "unsound-module", name, f"{name} {fault}"))
@@ -65,16 +78,21 @@ def pack_inventory(folder: Folder, sources: list[Source], index: dict[str, Any])
             part, scheme, weights = _part(entry, config), entry.dtype, entry.elements
             if packed and leaf == packed.leaf:
                 scheme, weights = packed.scheme, packed.weights
-            elif leaf in SIDE_TENSORS or part == "buffers":
+            elif leaf in SIDE_TENSORS or (packed and leaf in BESIDE_PACKED) or part == "buffers":
                 scheme, weights = packed.scheme if packed else scheme, 0
             floats = Floats.plain(entry.dtype)
             if packed and packed.scheme == "MXFP4" and entry.dtype == "U8" and not weights:
                 floats = Floats.plain("F8_E8M0")
             span = Span(homes[entry.name], entry.start, entry.size)
             repeated = _is_repeated(entry.name, part, config)
-            items.append(
-                Item(entry.name, part, scheme, entry.elements, span, floats, weights, repeated)
-            )
+            is_matrix = weights and len(entry.shape) > 1 and entry.size >= _SMALLEST_MATRIX
+            row = max(1, entry.size // math.prod(entry.shape[:-1])) if is_matrix else 0
+            rows = Rows(entry.name, span, row) if row else None
+            counts = entry.elements, span, floats, weights
+            items.append(Item(entry.name, part, scheme, *counts, repeated, rows))
+    if uncounted:
+        message = f"{len(uncounted):,} modules are counted as stored, not unpacked: {uncounted[0]}"
+        faults.append(Finding("warning", "uncounted", folder.label, message))
     if len(faults) > _SAME_FAULT_LIMIT:
         message = f"{len(faults) - _SAME_FAULT_LIMIT:,} more modules could not be counted"
         faults[_SAME_FAULT_LIMIT:] = [Finding("error", "unsound-module", folder.label, message)]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gguf_graft.auditing.report import AuditReport, audit_model
+from gguf_graft.bundle.loading import with_loading
 from gguf_graft.bundle.verify import bundle_faults, is_bundle, read_validation
 from gguf_graft.findings import Finding
 from gguf_graft.host import cache
@@ -25,12 +26,13 @@ def audit(
     """Audit a GGUF, a safetensors pack or a bundle. `against` compares counts with another model.
 
     `scan` reads every byte, for hashes and for numbers that are not finite; by default, only of
-    what is on this machine.
+    what is on this machine. A local GGUF is then also loaded, if there is a build.
     """
     progress = in_megabytes(observer, "Reading")
     folder, name = Folder.split(target)
     if name or not is_bundle(folder.place):
-        return audit_model(target, against=against, scan=scan, progress=progress)
+        report = audit_model(target, against=against, scan=scan, progress=progress)
+        return with_loading(report, observer)
     found = read_validation(folder)
     if isinstance(found, Finding):
         return AuditReport(False, [found])

@@ -114,6 +114,7 @@ def add_head(
     head, size = f"{stem}.head.gguf", parts.head.stat().st_size
     digest = assembly.add(head, parts.head)
     location, origin = _locate_trunk(trunk, parts, stem)
+    steps, expected = _steps(parts, name, model.size)
     recipe = schema.Recipe(
         schema.RECIPE_VERSION,
         stem,
@@ -121,13 +122,8 @@ def add_head(
             "trunk": schema.RecipeInput(parts.trunk_size, parts.trunk_sha256, location),
             "head": schema.RecipeInput(size, digest, head),
         },
-        steps={
-            "merged": schema.Merge(
-                "merge", "trunk", "head", name, reference_layout=parts.reference_layout
-            ),
-            "verify": schema.Verify("verify", "merged", "trunk"),
-        },
-        expected={"merged": schema.Fingerprint(model.size, parts.model_sha256)},
+        steps=steps,
+        expected=expected,
         serve=settings.serving,
     )
     assembly.add(names.RECIPE, catalog.encode_recipe(recipe))
@@ -136,13 +132,33 @@ def add_head(
         ModelFile("trunk", location.rpartition("/")[2], parts.trunk_size, parts.trunk_sha256),
         ModelFile("model", name, model.size, parts.model_sha256),
     ]
-    rebuilds = Check("rebuilds", True, "merging the head into the trunk gives the model's hash")
+    how = "merging the head into the trunk" + ", and editing its keys," * ("edited" in steps)
+    rebuilds = Check("rebuilds", True, f"{how} gives the model's hash")
     local_trunk = None if is_address(location) else location
     contents = Contents(models, [rebuilds, origin], local_trunk=local_trunk)
     if not is_address(location):
         message = "the recipe has no address for the trunk, so users must bring their own copy"
         contents.findings.append(Finding("warning", "no-trunk-address", location, message))
     return contents
+
+
+def _steps(
+    parts: Parts, name: str, size: int
+) -> tuple[dict[str, schema.Step], dict[str, schema.Fingerprint]]:
+    is_edited = bool(parts.values or parts.delete)
+    output = f"unedited-{name}" if is_edited else name
+    merge = schema.Merge("merge", "trunk", "head", output, reference_layout=parts.reference_layout)
+    if parts.graft_format > 1:
+        merge = schema.FormatMerge(**vars(merge), graft_format=2)
+    steps: dict[str, schema.Step] = {
+        "merged": merge,
+        "verify": schema.Verify("verify", "merged", "trunk"),
+    }
+    expected = {"merged": schema.Fingerprint(parts.merged_size, parts.merged_sha256)}
+    if is_edited:
+        steps["edited"] = schema.Edit("edit", "merged", name, parts.values, parts.delete)
+        expected["edited"] = schema.Fingerprint(size, parts.model_sha256)
+    return steps, expected
 
 
 def _locate_trunk(given: Location | None, parts: Parts, stem: str) -> tuple[str, Check]:

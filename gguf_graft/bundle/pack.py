@@ -15,6 +15,7 @@ from gguf_graft.bundle.audit import audit_result
 from gguf_graft.bundle.card import Credits, model_card
 from gguf_graft.bundle.launcher import check_movable
 from gguf_graft.bundle.licensing import Licensing
+from gguf_graft.bundle.loading import with_loading
 from gguf_graft.bundle.validation import BUNDLE_VERSION, Check, Validation
 from gguf_graft.bundle.verify import edited, is_bundle, unlisted
 from gguf_graft.engine.builds import Build
@@ -81,7 +82,7 @@ def pack(
     check_folder = partial(_check_folder, folder, inputs, force)
     check_folder()
     _check_evidence(evidence, settings, observer)
-    audits = _audited(weights, observer)
+    audits = _audited(weights, thin or not trial, observer)
 
     licensing = Licensing()
     licensing.add_model(credits.license_id, credits.licenses)
@@ -247,13 +248,15 @@ def _check_evidence(
             )
 
 
-def _audited(weights: parts.Weights, observer: Observer) -> dict[str, AuditReport]:
-    """By role. A fault stops the release."""
+def _audited(weights: parts.Weights, load: bool, observer: Observer) -> dict[str, AuditReport]:
+    """By role. A fault stops the release. `load` stands in for a trial."""
     reports: dict[str, AuditReport] = {}
     for role, source in weights:
         if role not in reports:
             progress = in_megabytes(observer, f"Auditing {source.name}")
             reports[role] = audit_model(source.label, progress=progress)
+            if load and role == "model":
+                reports[role] = with_loading(reports[role], observer)
             if errors := [f.message for f in reports[role].findings if f.severity == "error"]:
                 hint = "`graft audit` lists every fault. No bundle was made."
                 raise CheckFailed(f"{source.name} fails its audit: {errors[0]}", hint)

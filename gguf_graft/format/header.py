@@ -39,6 +39,23 @@ FIRST_READ, LARGEST_READ = 32 << 10, 4 << 20
 DAMAGED = "The file is damaged or is not a model: download or convert it again."
 INCOMPLETE = "The download or copy is incomplete: resume or repeat it."
 
+# By the first bytes of a file that is often mistaken for a GGUF.
+_CONVERT = "Convert the model's checkpoint with `graft convert`."
+_OTHER_FORMATS = {
+    (b"lmgg", b"fmgg", b"tjgg", b"algg"): ("in GGML's format from before GGUF", _CONVERT),
+    (b"PK\x03\x04",): ("a zip archive, such as a PyTorch checkpoint", f"Unpack it. {_CONVERT}"),
+    (b"\x80\x02", b"\x80\x04"): ("a pickle, such as a PyTorch checkpoint", _CONVERT),
+    (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"7z\xbc\xaf"): ("compressed", "Unpack it."),
+    (b"MZqFpD", b"\x7fELF"): ("a program", "A llamafile holds its GGUF, which `unzip` takes out."),
+}
+
+
+class Unsupported(InputError):
+    """A file that may well be sound, in a form that graft does not read."""
+
+
+Unsupported.kind = InputError.kind
+
 
 def padded(size: int, alignment: int) -> int:
     return size + -size % alignment
@@ -120,8 +137,18 @@ def _not_gguf(start: bytes, size: int, name: str) -> InputError:
         )
     if not size:
         return InputError(f"{name} is empty", INCOMPLETE)
-    if start[8:10] == b'{"':
+    if not any(start):
+        return InputError(f"{name} starts with only zeros: nothing was written there", INCOMPLETE)
+    for marks, (what, hint) in _OTHER_FORMATS.items():
+        if start.startswith(marks) and start[8:10] != b'{"':
+            return Unsupported(f"{name} is {what}, not a GGUF file", hint)
+    if text.startswith(b"{") and start[8:10] != b'{"':
         return InputError(
+            f"{name} is JSON, not a GGUF file: {to_text(start[:80])!r}",
+            "It may be a server's error, or Ollama's manifest, which names the model's blob.",
+        )
+    if start[8:10] == b'{"':
+        return Unsupported(
             f"{name} is a safetensors file, not a GGUF file",
             "Convert the model with llama.cpp's convert_hf_to_gguf.py.",
         )
@@ -171,6 +198,12 @@ class _Reader:
     def identifier(self, what: str) -> str:
         (length,) = self.numbers("Q")
         self.limit(f"the length of a {what}", length, MAX_NAME_BYTES)
+        if not length and self.buffer.startswith(bytes(64), self.position):
+            start = len(self.buffer[: self.position].rstrip(b"\0"))
+            message = (
+                f"{self.name}: a {what} is empty, for there are only zeros from byte {start:,}"
+            )
+            raise InputError(message, INCOMPLETE)
         if not length:
             raise self.bad(f"a {what} is empty")
         return to_text(self.buffer[self.skip(length) : self.position])
@@ -193,7 +226,8 @@ class _Reader:
         if kind == ValueType.ARRAY:
             kind, count = self.numbers("IQ")
         if kind == ValueType.ARRAY:
-            raise self.bad(f"{key} is an array of arrays, which llama.cpp does not load")
+            message = f"{self.name}: {key} is an array of arrays, which llama.cpp does not load"
+            raise Unsupported(message, "Write the file without that key.")
         if kind > ValueType.FLOAT64:
             raise self.bad(f"{key} has the unknown value type {kind}")
         start, items = self.position, 1 if count is None else count
@@ -232,7 +266,11 @@ class _Reader:
             self.order = ">"
         version, tensor_count, key_count = self.numbers("IQQ")
         if version not in (2, 3):
-            raise self.bad(f"GGUF version {version} is not supported, only 2 and 3")
+            problem = f"GGUF version {version} is not supported, only 2 and 3"
+            if version in (1, 4):
+                hint = _CONVERT if version == 1 else "Upgrade graft."
+                raise Unsupported(f"{self.name}: {problem}", hint)
+            raise self.bad(problem)
         self.limit("the number of keys", key_count, MAX_KEYS)
         self.limit("the number of tensors", tensor_count, MAX_TENSORS)
         fields = [self.field() for _ in range(key_count)]

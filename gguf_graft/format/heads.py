@@ -11,10 +11,11 @@ from gguf_graft.format.fields import Metadata
 
 ARCHITECTURE_KEY = "general.architecture"
 MARKER = "nextn.eh_proj.weight"  # llama.cpp takes a head to be present only if this is
+ASSISTANT_MARKER = "nextn.pre_projection.weight"  # every block of such a file is its head
 
 _BLOCK = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.(.+)", re.DOTALL)
 
-HeadState = Literal["none", "present", "missing", "inconsistent"]
+HeadState = Literal["none", "present", "missing", "inconsistent", "ollama"]
 
 
 def split_name(name: str) -> tuple[int | None, str]:
@@ -37,8 +38,12 @@ def locate_head(metadata: Metadata, tensor_names: Iterable[str]) -> HeadLocation
     architecture = metadata.string(ARCHITECTURE_KEY)
     count = metadata.integer(f"{architecture}.block_count") or 0
     declared = metadata.integer(f"{architecture}.nextn_predict_layers") or 0
-    parts = [(block, rest) for block, rest in map(split_name, tensor_names) if block is not None]
+    names = list(tensor_names)
+    parts = [(block, rest) for block, rest in map(split_name, names) if block is not None]
     stored = sorted({block for block, _ in parts})
+    if ASSISTANT_MARKER in names and stored:
+        agree = len(stored) == declared == count
+        return HeadLocation("present" if agree else "inconsistent", tuple(stored), 0, False)
     marked = [block for block, rest in parts if rest == MARKER]
     first = min(marked, default=count - declared)
     blocks = tuple(block for block in stored if block >= first) if marked else ()

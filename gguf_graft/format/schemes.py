@@ -18,9 +18,18 @@ SIDE_TENSORS = frozenset(
         *("suh", "svh", "su", "sv", "mcg", "mul1", "qzeros", "scales", "biases", "g_idx"),
         *("weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale"),
         *("weight_zero_point", "weight_g_idx", "weight_shape", "input_scale", "input_zero_point"),
-        *("input_global_scale", "output_scale", "k_scale", "v_scale", "q_scale", "kv_scale"),
+        *(
+            "input_global_scale",
+            "output_scale",
+            "k_scale",
+            "v_scale",
+            "q_scale",
+            "kv_scale",
+            "signs",
+        ),
     )
 )
+BESIDE_PACKED = ("scale",)  # elsewhere, a tensor of this name is a parameter
 # Packings whose logical size is not worked out here. Counting them as stored would be wrong.
 _OTHER_PACKINGS = {"q_weight": "EXL2", "absmax": "bitsandbytes", "W_q": "HQQ", "codebooks": "AQLM"}
 _WIDTH_KEYS = (
@@ -31,6 +40,10 @@ _WIDTH_KEYS = (
 
 class Unsound(Exception):
     """A module's tensors do not fit together."""
+
+
+class Uncounted(Unsound):
+    """A module may well be sound, but its logical size cannot be worked out."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,7 @@ def packing(
     weight = module.get("weight_packed") or module.get("weight")
     leaf = "weight_packed" if "weight_packed" in module else "weight"
     if other := next((_OTHER_PACKINGS[key] for key in module if key in _OTHER_PACKINGS), None):
-        raise Unsound(f"is packed by {other}, which graft cannot count")
+        raise Uncounted(f"is packed by {other}, which graft cannot count")
     if "trellis" in module:
         return _exl3(module, config)
     if "qweight" in module:
@@ -67,6 +80,8 @@ def packing(
     if weight.dtype == "U8" and (leaf == "weight_packed" or "weight_scale" in module):
         scale = _needed(module, "weight_scale")
         return _four_bit("NVFP4" if scale.dtype == "F8_E4M3" else "MXFP4", leaf, weight, scale)
+    if weight.dtype in ("I8", "U8") and "scale" in module and module["scale"].dtype == "F8_E8M0":
+        return _four_bit("FP4", leaf, weight, module["scale"])
     if weight.dtype.startswith("F8"):
         return Packing("FP8", leaf, weight.elements)
     return None
@@ -129,7 +144,7 @@ def _bits(name: str, config: Config) -> int:
     for scope in (own, table):
         if isinstance(scope, dict) and scope.get("bits") in range(1, 17):
             return int(scope["bits"])
-    raise Unsound("needs the bits that config.json gives under `quantization`")
+    raise Uncounted("needs the bits that config.json gives under `quantization`")
 
 
 def _mlx(name: str, weight: Entry, scales: Entry, config: Config) -> Packing:

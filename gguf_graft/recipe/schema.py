@@ -1,10 +1,11 @@
 """Recipes: a model's inputs, the steps that make it, their hashes, and how to serve it."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, ConfigDict, Field
+from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, WrapValidator
 
 RECIPE_VERSION = 1
 CONVERTING_VERSION = 2
@@ -104,6 +105,16 @@ class Merge(_Table):
 
 
 @dataclass(frozen=True)
+class FormatMerge(Merge):
+    """A merge that names the graft format to write. One that names none writes format 1.
+
+    It is a class apart so that the other merges keep their keys in a folder's journal.
+    """
+
+    graft_format: Literal[1, 2] = 1
+
+
+@dataclass(frozen=True)
 class Repack(_Table):
     action: Literal["repack"]
     model: str
@@ -131,6 +142,11 @@ class Verify(_Table):
 
 
 Step = Convert | Fetch | Extract | Merge | Repack | Edit | Verify
+
+
+def _step(value: Any, read: Callable[[Any], Step]) -> Step:
+    names_format = isinstance(value, dict) and "graft_format" in value
+    return TypeAdapter(FormatMerge).validate_python(value) if names_format else read(value)
 
 
 def sources_of(step: Step) -> list[str]:
@@ -164,7 +180,9 @@ class Recipe(_Table):
     match: dict[str, str | int] = field(default_factory=dict)
     """Metadata by which a model is recognised as this recipe's."""
     inputs: dict[str, RecipeInput] = field(default_factory=dict)
-    steps: dict[str, Annotated[Step, Field(discriminator="action")]] = field(default_factory=dict)
+    steps: dict[str, Annotated[Step, Field(discriminator="action"), WrapValidator(_step)]] = field(
+        default_factory=dict
+    )
     expected: dict[str, Fingerprint] = field(default_factory=dict)
     """What each step's output must be."""
     serve: Serving = Serving()

@@ -1,11 +1,15 @@
 """Telling what a second file can do for a model: draft for it, or give it eyes."""
 
 import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from gguf_graft.errors import InputError
+from gguf_graft.format import ollama
+from gguf_graft.format.architectures import has_shared_layout
+from gguf_graft.format.heads import ASSISTANT_MARKER
 from gguf_graft.storage import Model
 
 DrafterKind = Literal["sidecar", "dflash", "dflash2", "dspark", "eagle3", "model"]
@@ -45,10 +49,15 @@ def detect_drafter(drafter: Model, target: Model) -> Drafter:
     kind = _kind(drafter)
     if kind in ("model", "sidecar"):
         _check_vocabulary(drafter, target)
-    if kind == "sidecar" and drafter.architecture != target.architecture:
-        raise _mismatch(drafter, "architecture", drafter.architecture, target.architecture)
+    is_assistant = ASSISTANT_MARKER in drafter.tensors
+    wanted = f"{target.architecture}{'-assistant' * is_assistant}"
+    if kind == "sidecar" and drafter.architecture != wanted:
+        raise _mismatch(drafter, "architecture", drafter.architecture, wanted)
+    if kind == "sidecar" and not is_assistant:
+        _check_sidecar(drafter, target)
     if kind != "model":
-        reads = _number(drafter, "target_hidden_size") or _number(drafter, "embedding_length")
+        stated = "embedding_length_out" if is_assistant else "target_hidden_size"
+        reads = _number(drafter, stated) or _number(drafter, "embedding_length")
         if reads != (width := _number(target, "embedding_length")):
             raise _mismatch(drafter, "width", reads, width)
     taps = drafter.metadata.integers(drafter.key("target_layers"))
@@ -81,6 +90,8 @@ def _kind(drafter: Model) -> DrafterKind:
         return "dflash2" if "selector_hidden.weight" in drafter.tensors else "dflash"
     if drafter.architecture == "clip":
         raise InputError(f"{drafter.label} is a projector, not a drafter", "Give it to --mmproj.")
+    if obstacle := ollama.obstacle(drafter.metadata, drafter.tensors):
+        raise InputError(f"{drafter.label} cannot draft: {obstacle}", ollama.WAY_OUT)
     if drafter.head.has_trunk:
         return "model"
     if not drafter.head.blocks:
@@ -93,6 +104,22 @@ def _kind(drafter: Model) -> DrafterKind:
             "Graft it on with `graft merge`, or make a sidecar with `graft extract --sidecar`.",
         )
     return "sidecar"
+
+
+def _check_sidecar(drafter: Model, target: Model) -> None:
+    """llama-server loads a sidecar as a model by itself: it borrows nothing from its target."""
+    hint = f"Graft it on: `graft merge {shlex.join([target.label, drafter.label])} OUT.gguf"
+    hint += " --replace`." if target.head.blocks else "`."
+    if has_shared_layout(drafter.architecture):
+        message = f"llama-server cannot load a {drafter.architecture} head as a file of its own"
+        raise InputError(f"{drafter.label}: {message}", hint)
+    shared = ("token_embd.weight", "output_norm.weight")
+    if lacking := [name for name in shared if name in target.tensors.keys() - drafter.tensors]:
+        raise InputError(
+            f"{drafter.label} leaves {' and '.join(lacking)} to its model, "
+            "and llama-server cannot load it without",
+            hint,
+        )
 
 
 def _check_vocabulary(drafter: Model, target: Model) -> None:

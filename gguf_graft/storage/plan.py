@@ -75,6 +75,14 @@ class HashSlot:
     source: Source
 
 
+@dataclass(frozen=True)
+class OutputSlot:
+    """A place in the output for the sha256 of some of its own bytes, given as (start, size)."""
+
+    offset: int
+    ranges: Sequence[tuple[int, int]]
+
+
 Part = bytes | Span | Transform
 
 
@@ -96,9 +104,11 @@ def _cut(part: Part, start: int, end: int) -> Part:
 class Plan:
     """Parts in order. Spans that touch are joined, so a remote run of tensors is one request."""
 
-    def __init__(self, parts: Iterable[Part], slots: Sequence[HashSlot] = ()) -> None:
+    def __init__(
+        self, parts: Iterable[Part], slots: Sequence[HashSlot] = (), own: OutputSlot | None = None
+    ) -> None:
         self.parts: list[Part] = []
-        self.slots = slots
+        self.slots, self.own = slots, own
         for part in filter(size_of, parts):
             last = self.parts[-1] if self.parts else None
             if (

@@ -116,6 +116,10 @@ def _fill(file: StagedFile, plan: Plan, kept: int, hash_output: bool, work: _Wor
     slots = [hashes[slot.source].finish() for slot in plan.slots]
     for slot, digest in zip(plan.slots, slots, strict=True):
         file.overwrite(slot.offset, digest.encode())
+    if plan.own:  # read back from the disk, so that nothing is fetched twice
+        own = _Hash(work)
+        _drain(own.watch((chunk for run in plan.own.ranges for chunk in file.stream(*run)), 0))
+        file.overwrite(plan.own.offset, own.finish().encode())
     return Written(whole.finish() if hash_output else "", slots)
 
 

@@ -38,7 +38,7 @@ _TOKENIZER_SHARE = 0.1  # of the head's size: the most that is worth a download
 _ORIGINAL = "Take the head from the model's unquantised checkpoint, or from a GGUF that has one."
 
 
-class _CheckpointHead(Model):
+class ConvertedHead(Model):
     """Its one shard is the head file; its tensors go to the checkpoint without that detour."""
 
     def __init__(self, metadata: Metadata, tensors: Sequence[Tensor], label: str) -> None:
@@ -57,7 +57,7 @@ class _CheckpointHead(Model):
         return self.files
 
 
-def _tensor(name: str, shape: Sequence[int], kind: TensorType, spans: Sequence[Span]) -> Tensor:
+def stacked(name: str, shape: Sequence[int], kind: TensorType, spans: Sequence[Span]) -> Tensor:
     """`shape` has rows first, as in the checkpoint."""
     span = spans[0]
     if len(spans) > 1:
@@ -67,13 +67,13 @@ def _tensor(name: str, shape: Sequence[int], kind: TensorType, spans: Sequence[S
     return Tensor(name, tuple(shape[::-1]), kind, span.source, span.start, span.size, span.size)
 
 
-def _held(tensor: Tensor, weights: NDArray[Any]) -> Tensor:
+def held(tensor: Tensor, weights: NDArray[Any]) -> Tensor:
     source = PlannedSource(Plan([weights.astype("<f4").tobytes()]), tensor.source)
     source.remote = False
     return replace(tensor, type=F32, source=source, start=0, size=source.size, extent=source.size)
 
 
-def _weights(tensor: Tensor) -> NDArray[Any]:
+def weights_of(tensor: Tensor) -> NDArray[Any]:
     decode = values.decoder(tensor.type, "<")
     assert decode is not None
     return decode(tensor.read())
@@ -157,7 +157,7 @@ class _Reader:
         kind, *others = {stored.entry.dtype for stored in found}
         if others:
             raise InputError(f"{self.label}: the experts of {name} differ in type", DAMAGED)
-        return _tensor(name, module.shape, BY_NAME[kind], spans)
+        return stacked(name, module.shape, BY_NAME[kind], spans)
 
     def table(self, table: str) -> Tensor | None:
         """None for an output matrix that is the embedding table."""
@@ -187,10 +187,10 @@ def _head(reader: _Reader, prefix: str) -> tuple[list[Tensor], list[Finding]]:
     from_mlx = "quantization" in reader.config.values or any(
         found.writer == "mlx" for found in reader.taken.values()
     )
-    norms = {name: _weights(tensor) for name, tensor in stored.items() if name.endswith("norm")}
+    norms = {name: weights_of(tensor) for name, tensor in stored.items() if name.endswith("norm")}
     shifted, findings = shifted_once(norms, from_mlx, reader.label)
-    routers = {name: _weights(tensor) for name, tensor in stored.items() if "gate_inp" in name}
-    small = {name: _held(stored[name], weights) for name, weights in {**shifted, **routers}.items()}
+    routers = {name: weights_of(tensor) for name, tensor in stored.items() if "gate_inp" in name}
+    small = {name: held(stored[name], weights) for name, weights in {**shifted, **routers}.items()}
     return [*small.values(), *(stored[name] for name in stored if name not in small)], findings
 
 
@@ -272,6 +272,6 @@ def open_checkpoint_head(folder: Folder, name: str | None, config_file: Source) 
     head, findings = _head(reader, prefix)
     metadata = _metadata(reader, head, checkpoint.size)
     tables, unreadable = _tables(reader)
-    model = _CheckpointHead(metadata, [*head, *tables], label)
+    model = ConvertedHead(metadata, [*head, *tables], label)
     model.files, model.findings, model.unreadable = checkpoint.sources, findings, unreadable
     return model

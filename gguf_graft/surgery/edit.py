@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf_graft.errors import InputError
@@ -18,7 +18,7 @@ from gguf_graft.storage.layout import rewrite
 from gguf_graft.storage.model import SPLIT_PREFIX
 from gguf_graft.storage.source import LocalSource
 from gguf_graft.storage.writer import Target
-from gguf_graft.surgery import provenance
+from gguf_graft.surgery import health, provenance
 from gguf_graft.surgery.assignments import assigned
 from gguf_graft.surgery.keys import KeyChange, key_changes
 
@@ -51,6 +51,28 @@ def _check(model: Model, fields: Sequence[Field], delete: Sequence[str]) -> None
         if field.key.startswith(SPLIT_PREFIX):
             message = f"cannot set {field.key}: the output is one file"
             raise InputError(message, "Split it afterwards with llama-gguf-split.")
+
+
+def _new_faults(before: Model, after: Model) -> list[Finding]:
+    """As warnings: one edit may be a step towards another."""
+    from gguf_graft.surgery import soundness  # gguf-py is slow to import
+
+    def faults(model: Model) -> dict[str, Finding]:
+        found = [*soundness.findings(model), *health.structure_findings(model)]
+        return {f.message: f for f in (*found, *health.layout_findings(model))}
+
+    now = faults(after)
+    old = faults(before) if now else {}
+    prefix = {health.NOT_CHECKED: "not checked: "}
+    return [
+        replace(
+            fault,
+            severity="note" if fault.severity == "note" else "warning",
+            message=prefix.get(fault.code, "") + message,
+        )
+        for message, fault in now.items()
+        if message not in old
+    ]
 
 
 def edit(
@@ -87,6 +109,6 @@ def edit(
     target.write(plan, progress)
     changes = key_changes(old, new)
     in_trunk = any(not change.key.startswith(provenance.PREFIX) for change in changes)
-    return EditReport(
-        target.path, plan.size, changes, provenance.stale_hash(found) if in_trunk else []
-    )
+    findings = _new_faults(found, open_model(target.path))
+    findings += provenance.stale_hash(found) if in_trunk else []
+    return EditReport(target.path, plan.size, changes, findings)

@@ -18,7 +18,7 @@ from gguf_graft.storage import Location, Model, Tensor
 from gguf_graft.storage.layout import Conversion, Layout, Margins, rewrite
 from gguf_graft.storage.model import SPLIT_PREFIX
 from gguf_graft.storage.writer import Target
-from gguf_graft.surgery import health, layers, provenance, rotation, vocabulary
+from gguf_graft.surgery import health, layers, provenance, rotation, vocabulary, zeros
 from gguf_graft.surgery.donors import open_donor
 from gguf_graft.surgery.head import (
     EMBED_TOKENS,
@@ -121,7 +121,7 @@ def _sidecar_keys(donor: Model) -> Metadata:
 def _sidecar_tensors(donor: Model) -> list[Tensor]:
     if donor.converted:
         raise InputError(
-            f"a sidecar needs all of a GGUF's keys and its tokenizer, and {donor.label} is not one",
+            f"a sidecar needs all the keys of a GGUF for llama.cpp, and {donor.label} is not one",
             "Leave out --sidecar and merge the head, or make a GGUF first with `graft convert`.",
         )
     if has_shared_layout(donor.architecture):
@@ -185,7 +185,7 @@ def extract(
     model = open_donor(donor)
     target = Target.of(output, model.sources, force)
     require_head(model, "Use a GGUF that kept its head; `graft inspect` shows whether one did.")
-    findings = [*model.findings, *health.head_findings(model)]
+    findings = [*model.findings, *health.head_findings(model), *zeros.tail_findings(model)]
 
     if sidecar:
         tensors, metadata = _sidecar_tensors(model), _sidecar_keys(model)

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
+from gguf_graft.format import ollama
 from gguf_graft.format.architectures import ARCHITECTURES
-from gguf_graft.format.heads import ARCHITECTURE_KEY, MARKER, split_name
+from gguf_graft.format.heads import ARCHITECTURE_KEY, ASSISTANT_MARKER, MARKER, split_name
 from gguf_graft.storage import Model, Tensor
 from gguf_graft.storage.model import SHARD_NAME
 from gguf_graft.surgery import provenance, rotation
@@ -21,6 +22,15 @@ def require_head(model: Model, hint: str) -> None:
     provenance.check_version(model)
     if model.architecture is None:
         raise InputError(f"{model.label} has no {ARCHITECTURE_KEY}, so it is not a model", hint)
+    if ASSISTANT_MARKER in model.tensors:
+        raise InputError(
+            f"{model.label} is a {model.architecture} head, which runs only as a file of its own",
+            "Give it to `graft serve MODEL --draft-model`.",
+        )
+    if not model.head.blocks and (obstacle := ollama.obstacle(model.metadata, model.tensors)):
+        has_head = ollama.has_head(model.metadata, model.tensors)
+        what = "is not a graft" if has_head else "has no MTP head"
+        raise InputError(f"{model.label} {what}; {obstacle}", ollama.WAY_OUT if has_head else hint)
     if not model.head.blocks:
         promise = ", though its keys declare one" if model.head.state != "none" else ""
         raise InputError(f"{model.label} has no MTP head (no {MARKER} tensor){promise}", hint)

@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from gguf_graft.findings import Finding
+from gguf_graft.format import ollama
 from gguf_graft.format.heads import MARKER
 from gguf_graft.format.types import BF16, F16, F32, OLD_PQ2_0, PQ2_0, TERNARY
 from gguf_graft.storage import Model, Tensor
 from gguf_graft.surgery import draft_vocabulary, layers, rotation, shared_layout
 from gguf_graft.surgery.head import head_tensors
 
+NOT_CHECKED = "not-checked"
+
 _SAMPLE = 4096
+
+
+def not_checked(topic: str, what: str) -> Finding:
+    return Finding("note", NOT_CHECKED, topic, what)
 
 
 def structure_findings(model: Model) -> Iterator[Finding]:
@@ -37,6 +44,12 @@ def layout_findings(model: Model) -> list[Finding]:
         *shared_layout.faults(model, head),
         *draft_vocabulary.faults(model, head, merging=False),
     ]
+
+
+def foreign_findings(model: Model) -> list[Finding]:
+    obstacle = ollama.obstacle(model.metadata, model.tensors)
+    message = f"{obstacle}. {ollama.WAY_OUT}"
+    return [Finding("warning", "ollama-layout", model.label, message)] if obstacle else []
 
 
 def type_findings(model: Model) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gguf_graft.findings import Finding
+from gguf_graft.format import ollama
 from gguf_graft.format.fields import Scalar
 from gguf_graft.format.heads import HeadState
 from gguf_graft.storage import Location, Model, Tensor, open_model
@@ -16,6 +17,10 @@ from gguf_graft.surgery.head import EMBED_TOKENS, SHARED_HEAD, head_tensors
 from gguf_graft.surgery.keys import KeySummary
 
 _TRAINING_DEPTH = 8
+_NOT_SHOWN = (
+    *(provenance.TOKEN_CHECKSUMS, provenance.TRAINING),
+    *(provenance.TRUNK_LAYOUT, provenance.TRUNK_KEYS, provenance.TYPES),
+)
 
 
 @dataclass(frozen=True)
@@ -95,6 +100,9 @@ def _types(model: Model) -> list[TypeSummary]:
 
 
 def _head(model: Model) -> HeadSummary:
+    if not model.head.blocks and ollama.has_head(model.metadata, model.tensors):
+        sizes = [t.size for t in model.tensors.values() if t.name.startswith(ollama.HEAD_PREFIX)]
+        return HeadSummary("ollama", (), len(sizes), sum(sizes), False, False)
     tensors = head_tensors(model)
     embeds, shared = (
         any(table in t.name for t in tensors) for table in (EMBED_TOKENS, SHARED_HEAD)
@@ -159,13 +167,12 @@ def inspect(model: Location, *, tensors: bool = False) -> InspectReport:
         provenance={
             key: field.value
             for key, field in found.metadata.items()
-            if key.startswith(provenance.PREFIX)
-            and key
-            not in (provenance.TOKEN_CHECKSUMS, provenance.TRUNK_LAYOUT, provenance.TRAINING)
+            if key.startswith(provenance.PREFIX) and key not in _NOT_SHOWN
         },
         metadata={key: KeySummary.of(field) for key, field in found.metadata.items()},
         tensors=[TensorSummary.of(t) for t in found.tensors.values()] if tensors else None,
         findings=[
+            *health.foreign_findings(found),
             *health.type_findings(found),
             *health.head_findings(found),
             *health.layout_findings(found),

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
+from gguf_graft.format import ollama
 from gguf_graft.format.fields import Field, Metadata, Value, ValueType
-from gguf_graft.format.header import Header
+from gguf_graft.format.header import Header, TensorInfo, padded, parse
 from gguf_graft.format.heads import split_name
 from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Model, Tensor, open_model
 from gguf_graft.storage.layout import Layout, Margins
 from gguf_graft.storage.model import SPLIT_PREFIX, read_shard
-from gguf_graft.storage.plan import HashSlot, Plan, PlannedSource
+from gguf_graft.storage.plan import HashSlot, OutputSlot, Plan, PlannedSource
 from gguf_graft.storage.writer import Target, check_space
 from gguf_graft.surgery import (
     compatibility,
@@ -24,7 +26,9 @@ from gguf_graft.surgery import (
     layers,
     provenance,
     rotation,
+    seal,
     stock,
+    zeros,
 )
 from gguf_graft.surgery.donors import open_donor
 from gguf_graft.surgery.head import EMBED_TOKENS, donor_name, loadable, require_head, with_tables
@@ -63,6 +67,11 @@ class MergeReport:
     findings: Sequence[Finding]
 
 
+def planned_model(plans: Sequence[Plan], like: Model) -> Model:
+    """The model that `plans` would write, one for each shard."""
+    return Model([read_shard(PlannedSource(plan, like.sources[0])) for plan in plans])
+
+
 def _bare_trunk(model: Model, replacing: bool) -> tuple[Model, list[Finding]]:
     """The model without any head, and what the user should know of that."""
     if (
@@ -72,14 +81,15 @@ def _bare_trunk(model: Model, replacing: bool) -> tuple[Model, list[Finding]]:
     ):
         message = f"{model.label} is only a head, not a trunk"
         raise InputError(message, "Give the trunk first, then the head.")
+    if obstacle := ollama.obstacle(model.metadata, model.tensors):
+        raise InputError(f"{model.label} cannot be a trunk: {obstacle}", ollama.WAY_OUT)
     if not model.head.blocks:
         return model, list(health.structure_findings(model))
     if not replacing:
         message = f"{model.label} already has a head"
         raise InputError(message, "Add --replace to swap it, or give the trunk first.")
     provenance.check_version(model)
-    sources = [PlannedSource(plan, model.sources[0]) for plan in plan_strip(model)]
-    trunk = Model([read_shard(source) for source in sources])
+    trunk = planned_model(plan_strip(model), model)
     if any(key.startswith(provenance.PREFIX) for key in model.metadata):
         return trunk, []
     message = "the model's own head is dropped, and no strip brings it back: keep the original"
@@ -156,12 +166,40 @@ class _Graft:
         keys = self._published_keys(provenance.PUBLISHED_MERGE)
         return self.data.plan(keys, Margins(short=self.data.final_zeros))
 
-    def plan(self, known_hashes: Sequence[str]) -> Plan:
-        """Without `known_hashes`, the trunk is hashed while it is copied."""
+    @cached_property
+    def rows(self) -> Sequence[TensorInfo]:
+        """The output's table of tensors."""
+        return parse(next(self.data.plan(self.keys).stream())).tensors
+
+    def _seal(self, earlier: Model | None, head_sha256: str) -> list[Field]:
+        order, fields = self.trunk.order, [seal.keys_field(self.trunk)]
+        if earlier:  # these go with its hash, and say nothing of tensors that were converted
+            kept = earlier.metadata.get(provenance.TRUNK_KEYS)
+            fields = [kept] if kept and not seal.is_converted(earlier) else []
+        types = seal.types_checksum(row.type_id for row in self.rows)
+        fields.append(Field.of(provenance.TYPES, ValueType.UINT32, types, order))
+        if all(tensor.type.known for tensor in self.head):  # or else its ends are not known
+            fields.append(Field.of(provenance.HEAD_SHA256, ValueType.STRING, head_sha256, order))
+        return fields
+
+    def _head_slot(self, keys: Metadata) -> OutputSlot:
+        version, order, rows = self.trunk.version, self.trunk.order, self.rows
+        so_far = keys.without(provenance.TRUNK_LAYOUT, provenance.TRUNK_SHA256)
+        offset = len(Header(version, order, so_far, ()).encode()) - _SHA256_DIGITS
+        start = padded(len(Header(version, order, keys, rows).encode()), self.trunk.alignment)
+        head = zip(rows[len(self.trunk.tensors) :], self.head_sizes, strict=True)
+        by_name = sorted((row.name, start + row.offset, size) for row, size in head)
+        return OutputSlot(offset, [(at, size) for _, at, size in by_name])
+
+    def plan(self, version: int, earlier: Model | None, head_sha256: str | None = None) -> Plan:
+        """What is not known, from an `earlier` graft on this trunk, is hashed as it is copied."""
+        known_hashes = earlier.metadata.strings(provenance.TRUNK_SHA256) if earlier else []
+        unknown = "?" * _SHA256_DIGITS
         order, sources = self.trunk.order, self.trunk.sources
-        hashes = known_hashes or ["?" * _SHA256_DIGITS] * len(sources)
-        keys = self._published_keys(provenance.tool("merge")).updated(
-            provenance.version_field(self.trunk),
+        hashes = known_hashes or [unknown] * len(sources)
+        keys = self._published_keys(provenance.tool("merge", version)).updated(
+            provenance.version_field(self.trunk, version),
+            *(self._seal(earlier, head_sha256 or unknown) if version > 1 else ()),
             Field.of(provenance.TRUNK_LAYOUT, ValueType.STRING, self.trunk_layout.encode(), order),
             Field.of(
                 provenance.TRUNK_SHA256,
@@ -172,13 +210,15 @@ class _Graft:
         )
         body = self.data.plan(keys)
         trailers = [margins.trailer for margins in self.margins if margins.trailer]
+        parts = [*body.parts, *trailers]
+        own = self._head_slot(keys) if keys.string(provenance.HEAD_SHA256) == unknown else None
         if known_hashes:
-            return Plan([*body.parts, *trailers])
+            return Plan(parts, own=own)
         # The hashes are the last key's last bytes, each after its 8-byte length.
         end = len(Header(self.trunk.version, order, keys, ()).encode())
         starts = range(end - _SHA256_DIGITS, 0, -(8 + _SHA256_DIGITS))[: len(sources)]
         slots = [HashSlot(*slot) for slot in zip(reversed(starts), sources, strict=True)]
-        return Plan([*body.parts, *trailers], slots)
+        return Plan(parts, slots, own)
 
     def summary(self, plan: Plan) -> MergePlan:
         return MergePlan(
@@ -196,13 +236,13 @@ class _Graft:
         )
 
 
-def plan_again(grafted: Model, head: Model, reference_layout: bool) -> Plan:
-    """What merging `head` into the trunk under `grafted` would write, without that trunk's file."""
-    bare, _ = _bare_trunk(grafted, replacing=True)
+def plan_again(grafted: Model, bare: Model, head: Model, version: int | None) -> Plan:
+    """The merge of `head` and `bare`, with the hashes of `grafted`. No version: as published."""
     tensors, _ = loadable(head, with_tables(head, []))
     graft = _Graft(bare, head, tensors, layers.grown(bare, head)[0])
-    known = grafted.metadata.strings(provenance.TRUNK_SHA256)
-    return graft.reference_plan() if reference_layout else graft.plan(known)
+    if version is None:
+        return graft.reference_plan()
+    return graft.plan(version, grafted, grafted.metadata.string(provenance.HEAD_SHA256))
 
 
 def merge(
@@ -216,13 +256,17 @@ def merge(
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
+    graft_format: int = provenance.FORMAT_VERSION,
 ) -> MergeReport:
     """Write `trunk` with the head of `head`: a head file, a sidecar or a whole donor.
 
     `embed_tokens` gives the head the donor's embedding table. `replace` swaps a head that the
     trunk already has. A head that does not suit raises InputError, except in a `dry_run`, which
-    writes nothing and reports every finding.
+    writes nothing and reports every finding. `graft_format` 1 gives the bytes of earlier releases.
     """
+    if not 1 <= graft_format <= provenance.FORMAT_VERSION:
+        hint = f"Give 1 to {provenance.FORMAT_VERSION}."
+        raise InputError(f"there is no graft format {graft_format}", hint)
     if output is None and not dry_run:
         raise InputError("no output file was given", "Name it last, or add --dry-run.")
     model, donor = open_model(trunk), open_donor(head)
@@ -241,6 +285,7 @@ def merge(
         keys, layer_findings = layers.grown(bare, donor)
         findings += compatibility.check(bare, donor, tensors) + layer_findings + dropped
         findings += [*donor.findings, *health.type_findings(bare), *health.head_findings(donor)]
+        findings += [*zeros.tail_findings(model), *zeros.tail_findings(donor)]
 
     def report(plan: MergePlan | None, hashes: Sequence[str] = ()) -> MergeReport:
         path, suits = target.path if target else None, plan is not None
@@ -262,7 +307,8 @@ def merge(
     findings += stock.findings(needs, str(target.path) if target else model.label)
     # A graft's recorded hash is carried over: hashing afresh would vouch for any damage since.
     known = model.metadata.strings(provenance.TRUNK_SHA256) if bare is not model else []
-    plan = graft.reference_plan() if reference_layout else graft.plan(known)
+    earlier = model if known else None
+    plan = graft.reference_plan() if reference_layout else graft.plan(graft_format, earlier)
     if reference_layout and not graft.trunk_layout.is_plain:
         message = "the published layout cannot record all that a strip needs to restore this trunk"
         findings.append(Finding("warning", "not-reversible", model.label, message))

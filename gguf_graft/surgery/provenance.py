@@ -14,7 +14,8 @@ from gguf_graft.format.header import Header, parse
 from gguf_graft.storage import Model
 from gguf_graft.storage.layout import Margins
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+HEAD_VERSION = 1  # format 2 changed only grafted models
 
 PREFIX = "graft."
 DONOR_NAME = "graft.donor.name"
@@ -29,18 +30,22 @@ TOKEN_CHECKSUMS = "graft.donor.token_checksums"
 TRUNK_LAYOUT = "graft.trunk.layout"
 TRUNK_SHA256 = "graft.trunk.sha256"
 TRAINING = "graft.training"
+# Since format 2.
+TRUNK_KEYS = "graft.trunk.keys"
+TYPES = "graft.types_checksum"
+HEAD_SHA256 = "graft.head.sha256"
 
 PUBLISHED_EXTRACT = "bonsai2-mtp extract_head 1"
 PUBLISHED_MERGE = "bonsai2-mtp merge 1"
 
 
-def tool(command: str) -> str:
+def tool(command: str, version: int = HEAD_VERSION) -> str:
     """Without the package's version, so that an upgrade does not change a file's hash."""
-    return f"gguf-graft {command} {FORMAT_VERSION}"
+    return f"gguf-graft {command} {version}"
 
 
-def version_field(model: Model) -> Field:
-    return Field.of(VERSION, ValueType.UINT32, FORMAT_VERSION, model.order)
+def version_field(model: Model, version: int = HEAD_VERSION) -> Field:
+    return Field.of(VERSION, ValueType.UINT32, version, model.order)
 
 
 def check_version(model: Model) -> None:
@@ -62,6 +67,8 @@ def stale_hash(model: Model) -> list[Finding]:
     if TRUNK_SHA256 not in model.metadata:
         return []
     message = "this changes a grafted trunk: `strip --verify` will fail until the change is undone"
+    if TRUNK_KEYS in model.metadata:
+        message += f", and {TRUNK_KEYS} still holds the old values, to prove the tensors by"
     return [Finding("warning", "trunk-changed", TRUNK_SHA256, message)]
 
 
@@ -100,8 +107,12 @@ class TrunkLayout:
         return cls(files, [(i, field) for i, field in original if stripped.get(field.key) != field])
 
     @property
+    def has_plain_file(self) -> bool:
+        return list(self.files) == [TrunkFile(self.files[0].tensors)]
+
+    @property
     def is_plain(self) -> bool:
-        return not self.fields and list(self.files) == [TrunkFile(self.files[0].tensors)]
+        return not self.fields and self.has_plain_file
 
     def restore(self, stripped: Metadata) -> Metadata:
         fields = list(stripped.without(*(field.key for _, field in self.fields)).values())

@@ -30,6 +30,12 @@ _ANCHOR = "pre_fc_norm_embedding.weight"
 _BLOCK = "layers.0."
 
 TABLES = {"token_embd.weight": "embed_tokens.weight", "output.weight": "lm_head.weight"}
+NEXTN = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+}
 
 
 @dataclass(frozen=True)
@@ -109,10 +115,8 @@ class Config:
         width, head = self.count("hidden_size"), self.count("head_dim")
         queries, keys = (head * self.count(f"num_{of}_heads") for of in ("attention", "key_value"))
         found = {
-            "nextn.eh_proj": Module("fc", (width, 2 * width)),
-            "nextn.enorm": Module("pre_fc_norm_embedding", (width,)),
-            "nextn.hnorm": Module("pre_fc_norm_hidden", (width,)),
-            "nextn.shared_head_norm": Module("norm", (width,)),
+            name: Module(path, (width, 2 * width) if path == "fc" else (width,))
+            for name, path in NEXTN.items()
         }
         block = {
             "attn_norm": ("input_layernorm", (width,)),

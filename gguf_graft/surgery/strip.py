@@ -5,23 +5,30 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gguf_graft.errors import CheckFailed, InputError
 from gguf_graft.findings import Finding
+from gguf_graft.format.fields import Metadata
+from gguf_graft.format.header import ALIGNMENT_KEY
 from gguf_graft.progress import Progress
 from gguf_graft.storage import Location, Model, open_model
 from gguf_graft.storage.layout import Layout, Margins
 from gguf_graft.storage.model import SHARD_NAME, shard_name
 from gguf_graft.storage.plan import Plan, Span
-from gguf_graft.storage.source import Source
 from gguf_graft.storage.writer import Target, sha256_of, write
-from gguf_graft.surgery import health, layers, provenance
+from gguf_graft.surgery import health, layers, provenance, seal
 from gguf_graft.surgery.head import head_tensors, require_head
+from gguf_graft.surgery.keys import key_changes
 from gguf_graft.surgery.provenance import TrunkFile, TrunkLayout
 
 _SHA256 = re.compile(r"(?:sha256:)?([0-9a-f]{64})", re.IGNORECASE)
+_HINTS = {
+    True: "No weight is damaged. Without --verify, `graft strip` gives the trunk as edited.",
+    False: "Fetch the file again, or merge it again from the original trunk.",
+    None: "With --against and the original file, graft names the keys and compares the tensors.",
+}
 
 
 @dataclass(frozen=True)
@@ -39,10 +46,20 @@ class StripReport:
     verified: bool  # true only if the hashes were compared and are equal
     compared_with: str | None
     findings: Sequence[Finding]
+    head_verified: bool = False  # true only if the head has the hash that the merge recorded
 
 
-def plan_strip(model: Model) -> list[Plan]:
-    """The plan of each file of the trunk that is under the model's head."""
+def _stripped_keys(model: Model) -> Metadata:
+    kept = model.tensors.keys() - {tensor.name for tensor in head_tensors(model)}
+    keys, layout = (
+        layers.shrunk(model.metadata, model.head.trunk_blocks, kept),
+        TrunkLayout.read(model),
+    )
+    return layout.restore(keys) if layout else keys
+
+
+def plan_strip(model: Model, metadata: Metadata | None = None) -> list[Plan]:
+    """The plan of each file of the trunk under the model's head; `metadata` replaces its keys."""
     recorded = TrunkLayout.read(model)
     if not (model.head.has_trunk or recorded):
         raise InputError(f"{model.label} is only a head", "Give the merged model.")
@@ -55,7 +72,7 @@ def plan_strip(model: Model) -> list[Plan]:
             f"{model.label} has {len(kept)} trunk tensors, but had {promised} when it was merged",
             f"To strip it as it is, first `graft edit --delete {provenance.TRUNK_LAYOUT}`.",
         )
-    metadata = layout.restore(layers.shrunk(model.metadata, model.head.trunk_blocks, kept))
+    metadata = metadata or _stripped_keys(model)
 
     shard, tensors = model.shards[0], list(kept.values())
     head_start = min(tensor.start for tensor in head.values())
@@ -91,8 +108,8 @@ def _shard_paths(output: Path, count: int) -> list[Path]:
     return [output.parent / shard_name(stem, index, count) for index in range(count)]
 
 
-def _reference(against: Location) -> list[str] | list[Source]:
-    """The hashes that `against` spells out, one for each shard, or else its files."""
+def _reference(against: Location) -> list[str] | Model:
+    """The hashes that `against` spells out, one for each shard, or else the model it names."""
     matches = [_SHA256.fullmatch(part.strip()) for part in str(against).split(",")]
     if not os.path.lexists(against):
         if all(matches):
@@ -100,7 +117,7 @@ def _reference(against: Location) -> list[str] | list[Source]:
         if re.fullmatch(r"[0-9a-fA-F]+", str(against)):
             message = f"{against} is neither a file nor a sha256"
             raise InputError(message, "A sha256 has 64 hexadecimal digits.")
-    return open_model(against).sources
+    return open_model(against)
 
 
 def _mismatch(found: Sequence[str], expected: Sequence[str], origin: str) -> str:
@@ -109,6 +126,36 @@ def _mismatch(found: Sequence[str], expected: Sequence[str], origin: str) -> str
     index = next(i for i, digest in enumerate(found) if digest != expected[i])
     what = "the stripped trunk" if len(found) == 1 else f"shard {index + 1} of the stripped trunk"
     return f"{what} has sha256 {found[index]}, but {origin} is {expected[index]}"
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a stripped trunk is not the original."""
+
+    message: str
+    tensors_equal: bool | None = None  # None if that cannot be told
+
+
+def find_cause(
+    model: Model, original: Metadata | None, expected: Sequence[str], progress: Progress | None
+) -> Cause:
+    """Put the `original` keys back, to see whether the hashes are then the `expected` ones."""
+    converted = Cause("its tensors were converted to other types after the merge")
+    if original is None:
+        unknown = "it was damaged, edited or converted after its merge, or has another trunk"
+        return converted if seal.is_converted(model) else Cause(unknown)
+    now = _stripped_keys(model)
+    changed = [change.key for change in key_changes(original, now)]
+    keys = f"these keys changed: {', '.join(changed)}" if changed else "its keys were reordered"
+    if seal.is_converted(model):
+        return converted
+    if list(original.values()) == list(now.values()):
+        return Cause("its keys are the same, so its tensors have changed", False)
+    if seal.lost_keys(original) or ALIGNMENT_KEY in changed:
+        return Cause(f"{keys}; the tensors can be compared only with the original file")
+    if sha256_of(plan_strip(model, original), progress) == list(expected):
+        return Cause(f"{keys}; every tensor is the original's, byte for byte", True)
+    return Cause(f"{keys}; and its tensors have changed too", False)
 
 
 def strip(
@@ -123,7 +170,8 @@ def strip(
     """Write the model without its head to `output`, or with no output only hash it.
 
     `verify` compares with the hash that the merge recorded; `against` with a file or a sha256.
-    Either raises CheckFailed on a difference, and nothing is written then.
+    Either raises CheckFailed on a difference, which names any keys that changed, or if the head
+    lacks its recorded hash. Nothing is written then.
     """
     verify = verify or against is not None
     if output is None and not verify:
@@ -141,7 +189,7 @@ def strip(
             f"{model.label} does not record its trunk's hash, so there is nothing to compare with",
             "Add --against with the original file or its sha256.",
         )
-    originals = [item for item in reference if isinstance(item, Source)]
+    originals = reference.sources if isinstance(reference, Model) else []
     origin = (
         f"that of {originals[0].label}"
         if originals
@@ -151,7 +199,11 @@ def strip(
     )
     paths = _shard_paths(Path(output), len(plans)) if output is not None else []
     targets = [Target.of(path, [*model.sources, *originals], force) for path in paths]
-    expected = [item for item in reference if isinstance(item, str)]
+    of_head = seal.head_findings(model, progress) if verify else []
+    for fault in (finding for finding in of_head if finding.severity == "error"):
+        raise CheckFailed(f"{model.label}: {fault.message}", fault.hint)
+    findings += [replace(item, message=f"not checked: {item.message}") for item in of_head]
+    expected = [] if isinstance(reference, Model) else list(reference)
     expected += sha256_of([Plan([Span(file, 0, file.size)]) for file in originals], progress)
 
     if targets:
@@ -166,9 +218,15 @@ def strip(
     else:
         hashes = sha256_of(plans, progress)
     if expected and hashes != expected:
-        message = _mismatch(hashes, expected, origin)
+        if isinstance(reference, Model):
+            keys: Metadata | None = reference.shards[0].header.metadata
+        else:
+            is_recorded = expected == model.metadata.strings(provenance.TRUNK_SHA256)
+            keys = seal.original_keys(model) if is_recorded else None
+        cause = find_cause(model, keys, expected, progress)
+        message = f"{_mismatch(hashes, expected, origin)}: {cause.message}"
         if verify:
-            hint = "The file was damaged or edited after its merge, or has another trunk."
+            hint = _HINTS[cause.tensors_equal]
             raise CheckFailed(
                 f"{model.label}: {message}", hint + " Nothing was written." * bool(paths)
             )
@@ -184,4 +242,5 @@ def strip(
         hashes == expected,
         (str(originals[0].label) if originals else origin) if expected else None,
         findings,
+        verify and provenance.HEAD_SHA256 in model.metadata and not of_head,
     )

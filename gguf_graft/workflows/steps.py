@@ -58,6 +58,7 @@ def perform(
                 reference_layout=step.reference_layout,
                 force=True,
                 progress=progress,
+                graft_format=getattr(step, "graft_format", 1),
             ).findings
         case Repack():
             from gguf_graft.surgery.repack import repack

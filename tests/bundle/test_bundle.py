@@ -218,9 +218,12 @@ def test_the_card_of_a_shared_head_says_which_server_runs_it(command, fork, bund
 
 def test_a_model_that_does_not_load_leaves_no_bundle(command, fork, bundle, tmp_path):
     run = ["pack", builders.model().write(tmp_path / "m.gguf"), tmp_path / "out", "--cpu"]
+    assert command(*run).code == 1
+    run[1] = graft.edit(DONOR, run[1], values={"tokenizer.ggml.pre": "new"}, force=True).output
     assert command(*run).code == 2
+    assert "unknown pre-tokenizer" in command(*run, "--no-trial").err
     assert listing(tmp_path) == ["m.gguf"]
-    assert command(*run, "--no-trial").code == 0
+    assert command("pack", DONOR, *run[2:], "--no-trial").code == 0
     assert "| serves | **not run** |" in (tmp_path / "out/README.md").read_text()
 
 
@@ -296,6 +299,15 @@ def test_a_thin_bundle_gives_the_model_back(command, site, tmp_path, layout):
     assert sha256(tmp_path / "again" / NAME) == sha256(model)
 
 
+def test_a_thin_bundle_carries_an_edit(command, merged, tmp_path):
+    values = {"tokenizer.chat_template": "é {{ messages[0].content }}\r\n", "My.List": "[1, 2]"}
+    values |= {"qwen35.rope.freq_base": "0.1", "my.flag": "false"}
+    model = graft.edit(merged, tmp_path / NAME, values=values, delete=["general.name"]).output
+    assert command("pack", model, tmp_path / "thin", "--thin").code == 0
+    run = ["recipe", "run", tmp_path / "thin", tmp_path / "again", "--input", f"trunk={TRUNK}"]
+    assert sha256(Path(command(*run, "--json").json["model"])) == sha256(model)
+
+
 @pytest.mark.parametrize("family", SHARED)
 def test_a_thin_bundle_of_a_shared_head_holds_none_of_the_trunk(command, tmp_path, family):
     (trunk, model), out = short_graft(tmp_path, family), tmp_path / "thin"
@@ -319,7 +331,8 @@ def test_a_thin_bundle_claims_only_what_it_checked(command, site, merged, tmp_pa
     assert command("pack", merged, out, "--thin", "--trunk", TRUNKS["Q2_0"]).refused(
         "not the trunk"
     )
-    edited = graft.edit(merged, tmp_path / "e.gguf", values={"general.name": "New"}).output
+    old = graft.merge(TRUNK, DONOR, tmp_path / "old.gguf", graft_format=1).output
+    edited = graft.edit(old, tmp_path / "e.gguf", values={"general.name": "New"}).output
     assert command("pack", edited, out, "--thin").refused("no merge would give")
     made = pack(graft.serve_settings(merged), out, thin=True, trunk=f"{site.url('trunk.gguf')}?k=1")
     unhashed = Check("trunk", None, "its size is right, but its server states no hash")

@@ -1,3 +1,4 @@
+import hashlib
 import struct
 
 import gguf
@@ -16,12 +17,16 @@ def test_the_gguf_package_reads_what_merge_writes(save, out):
     for old, new in zip(before.tensors, after.tensors, strict=False):
         assert (old.name, old.data.tobytes()) == (new.name, new.data.tobytes())
         assert old.data_offset - before.data_offset == new.data_offset - after.data_offset
-    assert {k: f.contents() for k, f in after.fields.items() if k.startswith("graft.")} == {
+    own = {k: f.contents() for k, f in after.fields.items() if k.startswith("graft.")}
+    head = sorted((t.name, t.data.tobytes()) for t in after.tensors if t.name.startswith("blk.2."))
+    assert own.pop("graft.trunk.keys") and own.pop("graft.types_checksum")
+    assert own == {
+        "graft.head.sha256": hashlib.sha256(b"".join(data for _, data in head)).hexdigest(),
         "graft.donor.name": "model1.gguf",
         "graft.head_blocks": [2],
         "graft.head_tensor_count": 4,
-        "graft.tool": "gguf-graft merge 1",
-        "graft.format_version": 1,
+        "graft.tool": "gguf-graft merge 2",
+        "graft.format_version": 2,
         "graft.trunk.layout": '{"files":[{"tensors":6}]}',
         "graft.trunk.sha256": sha256(trunk),
     }

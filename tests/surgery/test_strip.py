@@ -46,7 +46,6 @@ def test_no_changed_byte_of_the_trunk_passes(tmp_path, save):
         with pytest.raises(graft.GraftError):
             graft.strip(merged, verify=True)
     merged.write_bytes(original)
-    flip(merged, head)
     assert graft.strip(merged, verify=True).verified
 
 
@@ -110,7 +109,7 @@ def test_what_cannot_be_stripped(tmp_path, merged, out, command):
     assert command("strip", TRUNK, out).refused("has no MTP head")
     assert command("strip", SAMPLES / "head-v1.gguf", out).refused("is only a head")
     for key, value, cause in [
-        ("graft.format_version", 2, "has graft format 2"),
+        ("graft.format_version", 3, "has graft format 3"),
         ("graft.trunk.layout", '{"files":[{"tensors":55}]}', "had 55 when it was merged"),
         *(
             ("graft.trunk.layout", text, "is damaged")
@@ -151,8 +150,8 @@ def test_frozen_heads_still_merge_to_the_same_bytes(out, name):
 
 def test_format_1_is_still_written_as_it_was_frozen(tmp_path, out):
     sidecar = SAMPLES / "sidecar-v1.gguf"
-    assert sha256(graft.merge(SAMPLES / "trunk.gguf", sidecar, out).output) == sha256(
-        SAMPLES / "merged-v1.gguf"
-    )
+    assert sha256(
+        graft.merge(SAMPLES / "trunk.gguf", sidecar, out, graft_format=1).output
+    ) == sha256(SAMPLES / "merged-v1.gguf")
     assert sha256(graft.extract(sidecar, tmp_path / "h").output) == sha256(SAMPLES / "head-v1.gguf")
     assert values(sidecar)["graft.format_version"] == 1

@@ -182,5 +182,7 @@ def strip(
         output.line(
             f"Verified: byte for byte the original, by comparison with {report.compared_with}"
         )
+        if report.head_verified:
+            output.line("The head has the hash that the merge recorded.")
     elif report.compared_with is None:
         output.line("Not verified: the file records no hash of its trunk. --against gives one.")

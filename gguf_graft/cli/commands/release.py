@@ -44,9 +44,9 @@ def audit(
         report = auditing.audit(target, against=against, scan=scan, observer=watcher)
     saver.keep(lambda command: auditing.audit_result(report, label=saver.label, command=command))
     output.finish(report, render.show_audit, saver.as_json)
-    if errors := sum(finding.severity == "error" for finding in report.findings):
-        hint = "Fetch or make the faulty files again."
-        raise CheckFailed(f"the audit found {errors} fault{'s' * (errors > 1)}", hint)
+    if errors := [finding for finding in report.findings if finding.severity == "error"]:
+        hint = errors[0].hint or "Fetch or make the faulty files again."
+        raise CheckFailed(f"the audit found {len(errors)} fault{'s' * (len(errors) > 1)}", hint)
 
 
 @options.grouped(rpc=None)

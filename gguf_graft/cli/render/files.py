@@ -65,6 +65,8 @@ def _overview(report: graft.InspectReport) -> Iterator[tuple[str, object]]:
         if head.draft_vocabulary is not None:
             own += f", drafts from {head.draft_vocabulary:,} tokens"
         yield "head", f"block {blocks}: {head.tensor_count} tensors, {output.size(head.size)}{own}"
+    elif head.state == "ollama":
+        yield "head", f"under Ollama's names: {head.tensor_count} tensors, {output.size(head.size)}"
     else:
         yield "head", head.state
     if rotation:

@@ -34,10 +34,14 @@ def show_audit(report: graft.AuditReport) -> None:
     checks = ["the headers"] + ["every scale and float"] * report.scanned
     if report.verified:
         checks.append(f"{len(report.verified)} files against SHA256SUMS")
+    if report.loaded:
+        checks.append("that llama.cpp loads it and makes a prompt")
     if report.bundle:
         checks.append(f"the parts of a {report.bundle} bundle")
     if report.passed:
         output.line(f"No fault found. Checked: {'; '.join(checks)}.")
+        for item in report.unchecked:
+            output.line(f"Not checked: {item.message}.")
 
 
 def show_fidelity(report: graft.FidelityReport) -> None:
