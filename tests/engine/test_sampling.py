@@ -35,7 +35,9 @@ GRAMMARS = {
     "nested": {"grammar": 'root ::= "(" root+ ")" | "[]"'},
     "lazy": {"grammar": 'root ::= "e" [^0-9]? [0-9]+', "grammar_lazy": True}
     | {"grammar_triggers": [{"type": PATTERN, "value": "e"}]},
-    "schema": {"json_schema": requests.schema_request()["response_format"]["json_schema"]["schema"]},
+    "schema": {
+        "json_schema": requests.schema_request()["response_format"]["json_schema"]["schema"]
+    },
     "budget": {"grammar": 'root ::= "~" .*', "reasoning_budget_start_tag": "~"}
     | {"reasoning_budget_end_tags": ["Enough!"], "reasoning_budget_message": ""}
     | {"reasoning_budget_tokens": 2},

@@ -21,8 +21,8 @@ from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Setup, Subject, model_files
 from gguf_graft.serving.settings import ServeSettings
 from gguf_graft.storage import open_model
-from gguf_graft.storage.temporary import scratch_folder
 from gguf_graft.storage.documents import encoding_of
+from gguf_graft.storage.temporary import scratch_folder
 from gguf_graft.storage.writer import check_space
 
 _JOBS = "gguf_graft.measure.fidelity.forcing"
