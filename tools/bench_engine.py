@@ -22,6 +22,7 @@ from gguf_graft.results.subject import Hardware
 from tools.engine import (
     accuracy,
     bandwidth,
+    fusions,
     invariance,
     memory,
     operations,
@@ -42,6 +43,7 @@ ANYWHERE: dict[str, Section] = {
     "smollm2-rounds": smollm2.rounds,
     "smollm2-served": smollm2.served,
     "smollm2-lookup": smollm2.lookup,
+    "smollm2-vocabulary": smollm2.vocabulary,
     "smollm2-identity": smollm2.identity,
     "tuning": training.tuning,
 }
@@ -58,6 +60,7 @@ ON_GPU: dict[str, Section] = {
     "bandwidth": bandwidth.measure,
     "training": training.footprint,
     **ANYWHERE,
+    "fusions": fusions.measure,
     "operations": operations.measure,
     "operations-mode-off": partial(operations.measure, invariant=False),
     "sanitizer": operations.sanitize,
@@ -70,6 +73,8 @@ ON_CPU: dict[str, Section] = {
 FORK_ONLY = {
     "memory",
     "bandwidth",
+    "fusions",
+    "smollm2-vocabulary",
     "operations",
     "operations-mode-off",
     "sanitizer",

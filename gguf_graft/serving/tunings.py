@@ -54,7 +54,8 @@ def untuned(settings: ServeSettings, build: Build | None) -> ServeSettings:
     Its choices follow the clock, so this is only for where they cannot change a token.
     """
     is_open = not (settings.drafting_is_chosen or settings.has_own_drafter or settings.drafter)
-    is_exact = settings.invariant and settings.slots == 1 and not settings.rpc
+    is_alone = settings.slots == 1 and not settings.own.has("--kv-unified")
+    is_exact = settings.invariant and is_alone and not settings.rpc
     if not (is_open and is_exact and known_of(settings.architecture).long_drafts):
         return settings
     if build and not (build.has(_ADAPTIVE) and build.is_invariant):

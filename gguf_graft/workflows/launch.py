@@ -15,7 +15,7 @@ from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import is_loopback
 from gguf_graft.serving.memory.buffers import Footprint
 from gguf_graft.serving.memory.fit import FitReport, find_budget, fit_request, unmodelled
-from gguf_graft.serving.needs import check_build
+from gguf_graft.serving.needs import check_build, weight_warnings
 from gguf_graft.serving.server import Server, address, api_key, start_server
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 from gguf_graft.serving.tunings import recall, untuned
@@ -67,6 +67,8 @@ def plan_serving(
     Without a build, `stock` says which would be made.
     """
     check_build(settings, build)
+    for warning in weight_warnings(settings):
+        observer.note(warning)
     tuned = _tuned(settings, build, observer) if build else []
     choices = tuned or _defaults(settings, build, stock)
     option = unmodelled(settings)

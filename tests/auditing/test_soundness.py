@@ -43,7 +43,7 @@ def test_a_download_that_stopped(command, tmp_path):
     assert (outcome.code, where in outcome.out) == (1, True)
     made = graft.merge(path, DONOR, tmp_path / "merged.gguf")
     assert [where in f.message for f in made.findings if f.code == "dead-stretch"] == [True]
-    assert where in weight_warnings(graft.serve_settings(path))[0]
+    assert where in command("serve", path, "--dry-run").err
     assert "only zeros" in weight_warnings(graft.serve_settings(made.output))[0]
     assert weight_warnings(graft.serve_settings(TRUNK)) == []
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from gguf_graft.measure.probe.speed import Workload, probe
 from gguf_graft.serving.settings import serve_settings
-from tools.engine.lab import Lab
+from tools.engine.lab import Lab, chunked_delta_net
 from tools.engine.logits import logits, mean_kl, relative_error
 from tools.record import Report
 from tools.sapling.export import ROTATED
@@ -53,6 +53,14 @@ def real_widths(lab: Lab, report: Report, tokens: int) -> None:
             report.add(
                 f"27B widths, {kind}, {path}: that error, times stock's", error / noise, "<= 1.5"
             )
+        if path == "prefill" and lab.fork.devices():
+            usual = of(lab.fork, lab.slice("PTQ1_0"))
+            with chunked_delta_net():
+                found = of(lab.fork, lab.slice("PTQ1_0"))
+            name = "27B widths, PTQ1_0, prefill by a 3060's delta net"
+            report.add(f"{name}: logits that it changes", int((found != usual).sum()), ">= 1")
+            error = relative_error(exact, found)
+            report.add(f"{name}: that error, times stock's", error / noise, "<= 1.5")
 
 
 def acceptance(lab: Lab, report: Report) -> None:

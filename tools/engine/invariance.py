@@ -14,13 +14,14 @@ from gguf_graft.measure.bindings.numerics import DEFAULT_WIDTHS, WIDEST, check_n
 from gguf_graft.measure.identity.comparison import check_identity
 from gguf_graft.measure.prompts import filler
 from gguf_graft.serving.server import start_server
-from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, serve_settings
-from tools.engine.lab import Lab
+from gguf_graft.serving.settings import LONGEST_HEAD_DRAFT, MAX_INVARIANT_DRAFT, serve_settings
+from gguf_graft.serving.tunings import untuned
+from tools.engine.lab import Lab, chunked_delta_net
 from tools.record import Report
 
 KINDS = ("PTQ1_0", "PQ2_0", "Q2_0", "F16", "Q8_0", "Q4_K_M")
 CACHES = ("f16", "q8_0", "q4_0")
-DRAFTS = range(1, MAX_INVARIANT_DRAFT + 1)
+DRAFTS = (1, 3, LONGEST_HEAD_DRAFT)
 # Kernels take columns 4 or 8 at a time: these fill their last tile, or only begin it.
 WIDTHS = (*DEFAULT_WIDTHS, 9, 16, 17, 24, 27, WIDEST)
 
@@ -102,10 +103,16 @@ def measure(lab: Lab, report: Report) -> None:
     if on_gpu:
         with patch.dict(os.environ, GGML_CUDA_NO_FATTN_DIRECT="1"):
             check("fork, attention of older cards", lab.fork, ["PTQ1_0"], CACHES, "== 0")
+        with chunked_delta_net():
+            check("fork, a 3060's delta net", lab.fork, ["PTQ1_0"], ["q4_0"], "== 0")
+            changed = differing_prompts(lab.fork, lab.slice("PTQ1_0"))
+        report.add(
+            "fork, a 3060's delta net: prompts whose state the head changes", changed, "== 0"
+        )
 
     models = [lab.sapling_graft("PTQ1_0"), lab.sapling_graft("Q4_K_M")]
     models += [lab.slice("PTQ1_0"), lab.slice("Q4_K_M")] if on_gpu else []
-    changed = sum(differing_prompts(lab.fork, model, longest=WIDEST - 1) for model in models)
+    changed = sum(differing_prompts(lab.fork, model) for model in models)
     report.add("fork: prompts whose state the head changes", changed, "== 0")
     changed = differing_prompts(lab.stock, lab.sapling_graft("Q4_K_M"), "f16")
     report.add("stock: prompts whose state the head changes", changed)
@@ -113,7 +120,7 @@ def measure(lab: Lab, report: Report) -> None:
 
 def identity(lab: Lab, report: Report) -> None:
     """`graft identity`, on the one trained model that we have."""
-    runs = [("fork", lab.fork, "PTQ1_0", DRAFTS, 100)]
+    runs = [("fork", lab.fork, "PTQ1_0", DRAFTS, 50), ("fork, untuned", lab.fork, "PTQ1_0", [], 50)]
     if lab.fork.devices():
         runs.append(("stock", lab.stock, "Q2_0", [7], 20))
     else:
@@ -122,9 +129,10 @@ def identity(lab: Lab, report: Report) -> None:
     for label, build, kind, drafts, prompts in runs:
         is_fork = build is lab.fork
         settings = serve_settings(lab.sapling_graft(kind), cache_type=IDENTITY_CACHE).sized_for(64)
+        settings = settings if drafts else untuned(settings, build)
         found = check_identity(settings, build, drafts=drafts, prompts=prompts, tokens=64)
         differing = sum(len(run.differences) for run in found.drafted)
-        report.add(f"{label}: drafted replies compared", found.cases * len(drafts))
+        report.add(f"{label}: drafted replies compared", found.cases * len(found.drafted))
         report.add(f"{label}: of those, different", differing, "== 0" if is_fork else ">= 1")
         report.add(f"{label}: control replies that differ", len(found.control.differences), "== 0")
         if is_fork:
@@ -132,6 +140,6 @@ def identity(lab: Lab, report: Report) -> None:
         report.samples[label] = {
             "cache_type": IDENTITY_CACHE,
             "longest_prompt": found.longest_prompt,
-            "acceptance": {run.draft: run.acceptance for run in found.drafted},
+            "acceptance": {str(run.draft): run.acceptance for run in found.drafted},
             "first_difference": found.first_difference and asdict(found.first_difference),
         }

@@ -1,12 +1,15 @@
 """What the sections share: two builds, and model files made on demand."""
 
 import dataclasses
+import os
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
 
 from gguf_graft import assets, merge
 from gguf_graft.engine.builds import Build
@@ -21,6 +24,11 @@ SLICE = dataclasses.replace(BONSAI_2, blocks=4, vocab=4096)
 def made_up_prompt(length: int) -> list[int]:
     """Token ids that every model here has."""
     return [3 + index * 7919 % 4000 for index in range(length)]
+
+
+def chunked_delta_net() -> AbstractContextManager[object]:
+    """Programs started within read prompts with the kernel that an RTX 3060 takes."""
+    return patch.dict(os.environ, GGML_CUDA_GDN_MMA="1")
 
 
 def run_tool(

@@ -17,14 +17,15 @@ TOUCHED = (
     "MUL_MAT,MUL_MAT_HADAMARD",
     "MUL_MAT_ID",
     "MUL_MAT_ADD,MUL_MAT_FUSION,MUL_MAT_ID_FUSION,MUL_MAT_ID_SHARED",
-    "SHARED_INPUT,ROPE_STORE",
+    "SHARED_INPUT,ROPE_STORE,PICK",
     "FLASH_ATTN_EXT",
     "GATED_DELTA_NET,GATED_DELTA_NET_CACHE_FUSION,TERNARY_LAYER,DELTA_NET_STEP",
 )
 # operations and parameters that between them reach every new kernel
 SANITIZED = {
     "TERNARY_LAYER": "k=768,|ptq1_0.*n=(3|40)$",
-    "DELTA_NET_STEP": "",
+    "DELTA_NET_STEP": "k_heads=[12],n=(0|5|9),",
+    "PICK": "",
     "SHARED_INPUT,ROPE_STORE": "n=3",
     "MUL_MAT": r"type_a=(p.*|q2_0|q5_0|bf16),type_b=f32,m=16,n=[138],k=256,bs=\[1,1\]|m=77,n=5,",
     "MUL_MAT_ID": r"type_a=(ptq1_0|q4_K),type_b=f32,n_mats=4,n_used=2,b=0,m=512,n=(1|4),",

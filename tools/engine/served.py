@@ -3,11 +3,13 @@
 Random weights accept no drafts, so the server is told to accept them at random.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.engine.sources import fetch_source
@@ -120,7 +122,11 @@ def _simulating(settings: ServeSettings, acceptance: float) -> ServeSettings:
 
 @contextmanager
 def _serving(settings: ServeSettings, build: Build) -> Iterator[Client]:
-    with start_server(settings, build) as server:
+    # Random text would soon send the head back to its whole vocabulary, as real text does not.
+    with (
+        patch.dict(os.environ, LLAMA_MTP_VOCAB_MISSES="1"),
+        start_server(settings, build) as server,
+    ):
         _reply(server.client, REPLY if settings.drafts else 8)  # the warm-up
         yield server.client
 

@@ -3,12 +3,14 @@
 import glob
 import heapq
 import inspect
+import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
+from unittest.mock import patch
 
 from gguf_graft import strip
 from gguf_graft.measure.drafting import Drafts
@@ -20,6 +22,10 @@ from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.serving.tunings import untuned
+from gguf_graft.storage import open_model
+from gguf_graft.storage.layout import Layout
+from gguf_graft.storage.writer import write
+from gguf_graft.surgery.head import DRAFT_VOCABULARY, SHARED_HEAD
 from gguf_graft.workflows.recipe import RecipeRun
 from tools.engine.lab import Lab
 from tools.record import Report
@@ -28,6 +34,17 @@ RECIPE = "smollm2"
 PROMPTS, REPLY = 100, 192
 SPEED_TARGETS = {True: ">= 1.6", False: ">= 1.3"}  # with a card, and without
 
+# The engine keeps 32,768 of Bonsai's 248,320 tokens. This is that share of SmolLM2's 49,152.
+SHORT_VOCABULARY = 6486
+
+CODE = [
+    "Write a Python function that merges two sorted lists.",
+    "Write a JavaScript class for a queue with a size limit.",
+    "Write a C function that reverses a linked list.",
+    "Write an SQL query for the three best-selling products of each month.",
+    "Write a shell script that renames every .jpeg file in a folder to .jpg.",
+    "Write a Rust function that counts the words in a string.",
+]
 OTHER_KINDS = {
     "everyday English": [
         "Write a short story about a lighthouse keeper who finds a map.",
@@ -75,6 +92,36 @@ def rounds(lab: Lab, report: Report) -> None:
             report.samples[f"{name}, first reply"] = [prompts[0], replies[0].text]
         deep = [_after(server.client, question, 2048) for question in questions()[:4]]
         report.add("4 built-in prompts after 2,048 tokens: tokens a round", _tokens_a_round(deep))
+
+
+def vocabulary(lab: Lab, report: Report) -> None:
+    """What the engine's short vocabulary costs a head that has none of its own."""
+    model = _without_vocabulary(lab)
+    kinds = {"code": CODE, **OTHER_KINDS}
+    accepted: dict[int, dict[str, float]] = {}
+    for rows in (0, SHORT_VOCABULARY):
+        with (
+            patch.dict(os.environ, LLAMA_MTP_VOCAB=str(rows)),
+            start_server(_settings(model, 3), lab.fork) as server,
+        ):
+            accepted[rows] = {}
+            for name, prompts in kinds.items():
+                drafts = [ask(server.client, prompt, REPLY // 2).drafts for prompt in prompts]
+                accepted[rows][name] = _tokens_a_round(drafts)
+    for name in kinds:
+        whole, short = accepted[0][name], accepted[SHORT_VOCABULARY][name]
+        report.add(f"{name}, whole vocabulary: tokens a round", whole)
+        report.add(f"{name}, short vocabulary: loss, %", 100 * (1 - short / whole))
+
+
+def _without_vocabulary(lab: Lab) -> Path:
+    whole, path = open_model(graft(lab)), lab.folder / "smollm2-whole-vocabulary.gguf"
+    layout = Layout(whole.version, whole.order, whole.alignment)
+    for name, tensor in whole.tensors.items():
+        if DRAFT_VOCABULARY not in name and SHARED_HEAD + "." not in name:
+            layout.add(tensor)
+    write({path: layout.plan(whole.metadata, None)}, inputs=[], force=True)
+    return path
 
 
 def _after(client: Client, question: str, length: int) -> Drafts:

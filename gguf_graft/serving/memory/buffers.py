@@ -19,6 +19,7 @@ CELL_STEP = 256
 
 _BATCH, _MICRO_BATCH, _HEAD_MICRO_BATCH = 2048, 512, 128
 _ALIGNMENT = 128
+_SHORT_VOCABULARY = 32768
 _STATES = ("recurrent state", "state snapshots", "state record")
 _CUDA_ROW = 512  # CUDA pads a quantised matrix so that kernels may read whole rows of this length
 
@@ -168,6 +169,8 @@ class Footprint:
                 parts.append(
                     placed("head weights", _stored(_tensors(target.head), rules), 0, depth)
                 )
+            if kind == "head" and rules.replays and rules.on_card:
+                parts.append(Part("draft vocabulary", *_draft_vocabulary(target)))
             if drafter is not target:
                 parts.append(
                     placed("drafter weights", *_weights(drafter, rules, with_head=is_head))
@@ -252,6 +255,23 @@ def _weights(geometry: Geometry, rules: Rules, *, with_head: bool) -> tuple[int,
         skipped.discard(TABLE)
     running = _stored((tensors[name] for name in tensors if name not in skipped), rules)
     return running, sum(table.size for table in tables)
+
+
+def _draft_vocabulary(geometry: Geometry) -> tuple[int, int]:
+    """The output rows that a head learns, on the card; the embeddings that it reads, pinned."""
+    tensors, own = geometry.model.tensors, geometry.head[0].tensors
+    table, tokens = tensors.get(TABLE), geometry.vocabulary
+    if not (table and tokens):
+        return 0, 0
+    if listed := own.get("nextn.d2t"):
+        learnt, pinned = 0, listed.elements
+    elif tokens >= 3 * _SHORT_VOCABULARY:
+        learnt = _SHORT_VOCABULARY // 8
+        pinned = tokens + _SHORT_VOCABULARY + learnt
+    else:
+        learnt, pinned = 0, tokens
+    pinned *= "nextn.embed_tokens.weight" not in own
+    return tensors.get(OUTPUT, table).size * learnt // tokens, table.size * pinned // tokens
 
 
 def _cache(geometry: Geometry, blocks: Iterable[Block], run: Pass) -> int:
