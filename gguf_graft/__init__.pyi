@@ -22,9 +22,11 @@ from .measure.bindings.numerics import check_numerics as check_numerics
 from .measure.checks.suite import Checklist as Checklist
 from .measure.checks.suite import CheckReport as CheckReport
 from .measure.checks.suite import check_url as check_url
+from .measure.fidelity.report import FidelityComparison as FidelityComparison
 from .measure.fidelity.report import FidelityReport as FidelityReport
 from .measure.fidelity.report import Reading as Reading
 from .measure.fidelity.report import check_fidelity as check_fidelity
+from .measure.fidelity.report import compare_fidelity as compare_fidelity
 from .measure.identity.comparison import IdentityReport as IdentityReport
 from .measure.identity.comparison import check_identity as check_identity
 from .measure.identity.saved_runs import compare_run as compare_run

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from gguf_graft.auditing.report import AuditReport, audit_model
 from gguf_graft.bundle.loading import with_loading
+from gguf_graft.bundle.validation import by_model
 from gguf_graft.bundle.verify import bundle_faults, is_bundle, read_validation
 from gguf_graft.findings import Finding
 from gguf_graft.host import cache
@@ -44,6 +45,10 @@ def audit(
         report = AuditReport(
             False, [Finding("error", "missing-file", model, f"{model} is missing")]
         )
+    for first, *_ in by_model(found.shipped, "model", "stock"):
+        if first.name != model and folder.find(first.name):
+            other = audit_model(f"{folder.place}/{first.name}", scan=scan, progress=progress)
+            report = report.plus([each for each in other.findings if each not in report.findings])
     return replace(report, bundle=found.kind).plus(list(bundle_faults(folder, found)))
 
 

@@ -2,14 +2,16 @@
 
 import platform
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gguf_graft import assets
 from gguf_graft.bundle import validation as names
 from gguf_graft.bundle.launcher import launcher
+from gguf_graft.bundle.quants import Quant
 from gguf_graft.bundle.trial import judge, try_bundle
-from gguf_graft.bundle.validation import Check, Platform
+from gguf_graft.bundle.validation import Check, Platform, by_model
 from gguf_graft.engine.backends.cpu import CPU
 from gguf_graft.engine.builds import MANIFEST_VERSION, SERVER, Build
 from gguf_graft.engine.portable import Runtime
@@ -47,6 +49,7 @@ class Contents:
 def add_server(
     assembly: Assembly,
     settings: ServeSettings,
+    quants: Sequence[Quant],
     weights: Weights,
     runtime: Runtime,
     observer: Observer,
@@ -58,7 +61,7 @@ def add_server(
         models.append(ModelFile(role, source.name, source.size, digest))
     for name, path in runtime.files.items():
         assembly.add(names.PROGRAMS + name, path, executable=name == SERVER)
-    assembly.add(names.LAUNCHER, launcher(settings), executable=True)
+    assembly.add(names.LAUNCHER, launcher(settings, quants), executable=True)
 
     made = replace(runtime.manifest, flags=public_words(runtime.manifest.flags))
     manifest = {"format_version": MANIFEST_VERSION, **vars(made)}
@@ -88,20 +91,28 @@ def _record(runtime: Runtime) -> BuildRecord:
 def add_trial(
     assembly: Assembly,
     settings: ServeSettings,
+    quants: Sequence[Quant],
     runtime: Runtime,
     contents: Contents,
     observer: Observer,
 ) -> None:
-    report = try_bundle(assembly.folder, settings, observer)
-    checks, findings = judge(report, settings, patched=bool(runtime.series))
-    own = Build(assembly.folder / names.PROGRAMS / SERVER, runtime.manifest)
-    subject = Subject.of(settings.with_ctx(report.context), own, observer, models=contents.models)
-    subject = replace(subject, build=_record(runtime))
-    if runtime.manifest.backend is not CPU and not (subject.hardware and subject.hardware.devices):
-        checks.append(Check("serves on a GPU", None, "the trial ran on the CPU"))
-    contents.checks += checks
-    contents.findings += findings
-    contents.results["trial"] = result_of("trial", report, subject, command=["sh", names.LAUNCHER])
+    """A check is listed only if it held for every quant."""
+    own, passed = Build(assembly.folder / names.PROGRAMS / SERVER, runtime.manifest), []
+    for quant, files in zip(quants, by_model(contents.models, "model"), strict=True):
+        tried = quant.within(settings)
+        report = try_bundle(assembly.folder, tried, quant.name, observer)
+        checks, findings = judge(report, tried, patched=bool(runtime.series))
+        files += [file for file in contents.models if file.role in ("draft", "mmproj")]
+        subject = Subject.of(tried.with_ctx(report.context), own, observer, models=files)
+        subject = replace(subject, build=_record(runtime))
+        has_card = subject.hardware and subject.hardware.devices
+        if runtime.manifest.backend is not CPU and not has_card:
+            checks.append(Check("serves on a GPU", None, "the trial ran on the CPU"))
+        passed.append(checks)
+        contents.findings += findings
+        name = "trial" + f"-{quant.name}" * (len(quants) > 1)
+        contents.results[name] = result_of("trial", report, subject, command=["sh", names.LAUNCHER])
+    contents.checks += [check for check in passed[0] if all(check in each for each in passed)]
 
 
 def add_head(
@@ -186,15 +197,16 @@ def _locate_trunk(given: Location | None, parts: Parts, stem: str) -> tuple[str,
     return place, Check("trunk", True, f"the named trunk {how} the right hash")
 
 
-def weights_of(settings: ServeSettings) -> Weights:
+def weights_of(settings: ServeSettings, models: Sequence[Path]) -> Weights:
     """They keep their names, so those must be fit for SHA256SUMS, a recipe and one folder."""
     drafter = settings.drafter.location if settings.drafter else None
-    given = {"model": settings.model, "draft": drafter, "mmproj": settings.mmproj}
+    given = [
+        *(("model", model) for model in models),
+        ("draft", drafter),
+        ("mmproj", settings.mmproj),
+    ]
     weights = [
-        (role, source)
-        for role, place in given.items()
-        if place
-        for source in open_model(place).sources
+        (role, source) for role, place in given if place for source in open_model(place).sources
     ]
     taken = [source.name.casefold() for _, source in weights]
     for _, source in weights:

@@ -44,6 +44,13 @@ class Licensing:
         named = f" ({identifier})" if identifier else ""
         self._add("the weights", f"their own licence{named}", "model", texts, " (--license FILE)")
 
+    def add_head(self, identifier: str | None) -> None:
+        """For a head whose licence may not be the model's."""
+        self.paragraphs.append(f"For the draft head: {identifier or 'its licence is not stated'}.")
+        if not identifier:
+            message = "the head is another model's, whose licence is not stated (--head-license-id)"
+            self.findings.append(Finding("warning", "no-head-licence", "the head", message))
+
     def add_runtime(self, runtime: Runtime) -> None:
         for path in (path for pattern in _IN_SOURCE for path in runtime.source.glob(pattern)):
             name = "-".join(path.relative_to(runtime.source).parts[-2:]).removeprefix("licenses-")

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gguf_graft.bundle.validation import LAUNCHER, Check
@@ -33,7 +34,7 @@ class Reply:
 class TrialReport:
     context: int
     replies: list[Reply]
-    """From serve.sh as it comes."""
+    """With DRAFTING=on."""
     plain: list[Reply]
     """With DRAFTING=off. Empty if nothing drafts."""
     format_version: int = REPORT_VERSION
@@ -57,13 +58,13 @@ class TrialReport:
         return found
 
 
-def try_bundle(folder: Path, settings: ServeSettings, observer: Observer) -> TrialReport:
+def try_bundle(
+    folder: Path, settings: ServeSettings, quant: str, observer: Observer
+) -> TrialReport:
     context = min(_CONTEXT, settings.serving.ctx)
-    observer.progress(f"Trying {LAUNCHER}")
-    replies = _replies(folder, context, "on")
-    return TrialReport(
-        context, replies, _replies(folder, context, "off") if settings.drafts else []
-    )
+    observer.progress(f"Trying {LAUNCHER} on {settings.model.name}")
+    replies = partial(_replies, folder, quant, context)
+    return TrialReport(context, replies("on"), replies("off") if settings.drafts else [])
 
 
 def judge(
@@ -88,10 +89,10 @@ def judge(
     return checks, findings
 
 
-def _replies(folder: Path, context: int, drafting: str) -> list[Reply]:
+def _replies(folder: Path, quant: str, context: int, drafting: str) -> list[Reply]:
     port = claim_port(LOOPBACK, 0)
     env = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith(("LLAMA", "GGML"))}
-    env |= {"PORT": str(port), "CONTEXT": str(context), "DRAFTING": drafting}
+    env |= {"PORT": str(port), "CONTEXT": str(context), "DRAFTING": drafting, "QUANT": quant}
     client, log = Client(f"http://{LOOPBACK}:{port}"), cache.home() / "logs" / f"bundle-{port}.log"
     with logged_child(["sh", folder / LAUNCHER], env, log) as process:
         await_start(LAUNCHER, process, log, client.is_healthy)

@@ -1,12 +1,15 @@
 """validation.json: what a bundle holds, what it needs, and what was checked when it was made."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
 from gguf_graft.findings import Finding
+from gguf_graft.results.series import stem_of
 from gguf_graft.results.subject import BuildRecord, ModelFile
 
-BUNDLE_VERSION = 1
+BUNDLE_VERSION = 2
+"""Written only for several quants, or copies for stock llama.cpp."""
 
 VALIDATION = "validation.json"
 CARD = "README.md"
@@ -48,7 +51,7 @@ class Validation:
     created: str
     graft_version: str
     models: list[ModelFile]
-    """By role: `model`, `draft` and `mmproj`; or `head`, `trunk` and the `model` that they make."""
+    """By role: `model`, `stock`, `draft`, `mmproj`; or `head`, `trunk` and their `model`."""
     platform: Platform | None
     checks: list[Check]
     findings: list[Finding]
@@ -66,3 +69,12 @@ class Validation:
     def shipped(self) -> list[ModelFile]:
         """The weights that are in the folder, those that the audit counts first."""
         return self.files("head") if self.kind == "thin" else self.models
+
+
+def by_model(files: Iterable[ModelFile], *roles: str) -> list[list[ModelFile]]:
+    """The files in these roles, with each model's shards together."""
+    models: dict[str, list[ModelFile]] = {}
+    for file in files:
+        if file.role in roles:
+            models.setdefault(stem_of(file.name), []).append(file)
+    return list(models.values())

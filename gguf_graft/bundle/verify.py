@@ -7,7 +7,7 @@ from typing import TypeVar
 from pydantic import TypeAdapter
 
 from gguf_graft.bundle import validation as names
-from gguf_graft.bundle.validation import BUNDLE_VERSION, Validation
+from gguf_graft.bundle.validation import BUNDLE_VERSION, Validation, by_model
 from gguf_graft.engine.builds import SERVER
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
@@ -84,7 +84,7 @@ def _result_faults(folder: Folder, found: Validation) -> Iterator[Finding]:
         result = _read(folder, name, Result, RESULT_VERSION)
         if isinstance(result, Finding):
             yield result
-        elif not result.is_of(found.models):
+        elif not any(map(result.is_of, by_model(found.models, "model"))):
             yield Finding("error", "other-model", name, f"{name} was measured on another model")
         elif result.passed is False:
             yield Finding("warning", "failed-result", name, f"the check in {name} failed")

@@ -1,17 +1,18 @@
-"""Line charts as SVG: the same bytes for the same results, on a light or a dark page."""
+"""Charts as SVG: the same bytes for the same results, on a light or a dark page."""
 
 import io
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 
+from gguf_graft.results import fidelity
 from gguf_graft.results.files import Metric
 from gguf_graft.results.markdown import printable
-from gguf_graft.results.series import METRICS, Line
+from gguf_graft.results.series import METRICS, Line, distinct
 
 # There is no background, so each of these has a contrast above 3 on white and on near-black.
 INK = "#767d86"
@@ -42,13 +43,48 @@ _STYLE: dict[str, Any] = {
 
 def draw(panels: Mapping[Metric, Sequence[Line]], labels: Sequence[str]) -> bytes:
     """The panels side by side. A result's place among `labels` gives its colour in every chart."""
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph")  # the reader's fonts draw the text
-        figure = Figure(figsize=(5 * len(panels), 3.2))
-        figure.subplots_adjust(left=0.1, right=0.98, wspace=0.22)
+
+    def fill(figure: Figure) -> None:
         row = figure.subplots(1, len(panels), squeeze=False)[0]
         for axes, (metric, lines) in zip(row, panels.items(), strict=True):
             _panel(axes, metric, lines, labels)
+
+    return _svg(5 * len(panels), fill)
+
+
+def draw_fidelity(points: Sequence[fidelity.Point]) -> bytes:
+    """KL against size, each point named and with its interval."""
+
+    def fill(figure: Figure) -> None:
+        axes = figure.subplots()
+        for point, name in zip(points, distinct([point.name for point in points]), strict=True):
+            low, high = point.interval
+            bar = [[point.kl - low], [high - point.kl]]
+            axes.errorbar(point.size, point.kl, bar, fmt="o", color=COLOURS[0], capsize=3)
+            place = point.size, point.kl
+            axes.annotate(_short(name), place, (8, 0), textcoords="offset points", va="center")
+        lowest = min(point.interval[0] for point in points)
+        if 0 < 10 * lowest < max(point.kl for point in points):
+            axes.set_yscale("log")
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(NullFormatter())
+        else:
+            axes.set_ylim(bottom=0)
+        axes.set(title=fidelity.CHART, xlabel="file size", ylabel="mean KL, lower is closer")
+        axes.margins(x=0.15, y=0.15)
+        axes.grid(axis="y")
+        axes.xaxis.set_major_locator(MaxNLocator(6))
+        axes.xaxis.set_major_formatter(EngFormatter("B"))
+
+    return _svg(6.5, fill)
+
+
+def _svg(width: float, fill: Callable[[Figure], None]) -> bytes:
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the reader's fonts draw the text
+        figure = Figure(figsize=(width, 3.2))
+        figure.subplots_adjust(left=0.1, right=0.98, wspace=0.22)
+        fill(figure)
         image = io.BytesIO()
         unstamped = dict.fromkeys(("Date", "Creator", "Format", "Type"))
         figure.savefig(

@@ -23,6 +23,9 @@ from gguf_graft.storage.writer import write_bytes
 
 RESULT_VERSION = 1
 
+OTHER_SHAPE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
+"""What reading a result's `data` raises, if that is not the report of its kind."""
+
 _HINT = "A measuring command saves one with --result FILE."
 
 Metric = Literal["decode", "prefill", "first_token", "batch_cost"]
@@ -90,12 +93,12 @@ class Result:
     """The whole report, raw samples included."""
 
     def is_of(self, files: Sequence[ModelFile]) -> bool:
-        """Whether the model among `files` is, by its hash, the one that was measured."""
-        ours, theirs = (
-            [file.sha256 for file in side if file.role == "model"]
+        """Whether the model among `files` is, by its hash, one that was measured."""
+        measured, wanted = (
+            {file.sha256 for file in side if file.role == "model"}
             for side in (self.subject.models, files)
         )
-        return ours == theirs and bool(ours) and all(ours)
+        return wanted <= measured and bool(wanted) and all(wanted)
 
 
 def make_result(

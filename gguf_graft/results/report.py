@@ -1,21 +1,24 @@
 """From result files to a folder with a page of tables and its charts."""
 
-import os
+import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from gguf_graft.errors import InputError, OutputError
+from gguf_graft.results.fidelity import comparisons
 from gguf_graft.results.files import Metric, Result, is_result, load_result
 from gguf_graft.results.series import METRICS, entries_of, lines_of
 from gguf_graft.results.tables import sections
+from gguf_graft.storage.documents import encode_json
 from gguf_graft.storage.plan import Plan
 from gguf_graft.storage.source import Location
 from gguf_graft.storage.writer import write
 
 PAGE = "report.md"
 OVERVIEW = "overview.svg"
+COPIES = "report-data/"
 
 _HEADLINE: tuple[Metric, ...] = ("decode", "batch_cost")
 
@@ -28,17 +31,39 @@ class ReportFiles:
 
 
 def report(results: Iterable[Location], folder: Location, *, force: bool = False) -> ReportFiles:
-    """Write the tables and charts of `results`, which are files or folders of them, to `folder`."""
+    """Write the tables and charts of `results`, which are files or folders of them, to `folder`.
+
+    Results from outside the folder are copied into it, so that no link leaves it.
+    """
     found, place = read_results(results), Path(folder)
     if place.exists() and not place.is_dir():
         raise OutputError(f"{place} is not a folder", "Give --out a folder.")
-    linked = {Path(os.path.relpath(path, place)).as_posix(): found[path] for path in found}
+    home = place.resolve()
+    inside = {
+        path: path.resolve().relative_to(home).as_posix()
+        for path in found
+        if path.resolve().is_relative_to(home)
+    }
+    linked: dict[str, Result] = {}
+    for path, result in found.items():
+        linked[inside.get(path) or free_name(COPIES, path.stem, [*linked, *inside.values()])] = (
+            result
+        )
     blocks, charts = render(linked, level=2)
     markdown = "\n\n".join(["# Results", *blocks]) + "\n"
-    files = {PAGE: markdown.encode(), **charts}
-    place.mkdir(parents=True, exist_ok=True)
+    copies = {name: encode_json(linked[name]) for name in linked if name not in inside.values()}
+    files = {PAGE: markdown.encode(), **charts, **copies}
+    (place / COPIES if copies else place).mkdir(parents=True, exist_ok=True)
     write({place / name: Plan([files[name]]) for name in files}, inputs=list(found), force=force)
     return ReportFiles(place / PAGE, [place / name for name in charts], markdown)
+
+
+def free_name(folder: str, stem: str, taken: Collection[str]) -> str:
+    """A path for a result that is plain, and is none of `taken` on any file system."""
+    name = folder + re.sub(r"[^\w.-]|^\.", "_", stem)
+    while f"{name}.json".casefold() in map(str.casefold, taken):
+        name += "_"
+    return f"{name}.json"
 
 
 def read_results(places: Iterable[Location]) -> dict[Path, Result]:
@@ -79,4 +104,11 @@ def render(
         charts = {paths[metric]: draw({metric: lines[metric]}, labels) for metric in lines}
         if set(_HEADLINE) <= set(lines):
             charts[images + OVERVIEW] = draw({name: lines[name] for name in _HEADLINE}, labels)
-    return list(sections(entries, paths, level)), charts
+    plots: dict[Hashable, str] = {}
+    for basis, rows in comparisons(entries).items():
+        if len({point.size for _, point in rows}) > 1:
+            from gguf_graft.results.charts import draw_fidelity
+
+            plots[basis] = f"{images}fidelity{f'-{len(plots) + 1}' * bool(plots)}.svg"
+            charts[plots[basis]] = draw_fidelity([point for _, point in rows])
+    return list(sections(entries, paths, plots, level)), charts

@@ -1,10 +1,13 @@
 """The results of one report, under names that tell them apart, and the lines that they give."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from gguf_graft.results.files import Metric, Point, Result
+from gguf_graft.storage.model import SHARD_NAME
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,22 @@ def lines_of(entries: Sequence[Entry]) -> dict[Metric, list[Line]]:
         for metric in METRICS
     }
     return {metric: lines for metric, lines in found.items() if lines}
+
+
+def stem_of(file: str) -> str:
+    """A model's name, which all of its shards share."""
+    return shard[1] if (shard := SHARD_NAME.fullmatch(file)) else file.removesuffix(".gguf")
+
+
+def distinct(names: Sequence[str]) -> list[str]:
+    """Each without the words that all begin and end with: `m-Q8_0-MTP` may become `Q8_0`."""
+    words = [re.split(r"([-. ])", name) for name in names]
+    start, end = (
+        len(list(takewhile(lambda column: len(set(column)) == 1, zip(*rows, strict=False))))
+        for rows in (words, [each[::-1] for each in words])
+    )
+    short = ["".join(each[start : len(each) - end]).strip("-. ") for each in words]
+    return short if all(short) and len(set(short)) == len(short) else list(names)
 
 
 def _metrics(result: Result) -> list[str]:

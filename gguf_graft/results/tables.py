@@ -1,24 +1,35 @@
-"""Results as Markdown. Every number here is read from a result, and none is worked out anew."""
+"""Results as Markdown: a section for each kind, a row for each model."""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
-from gguf_graft.results.files import Figure, Metric, Point
+from gguf_graft.results import fidelity
+from gguf_graft.results.files import Metric, Point
 from gguf_graft.results.markdown import code, escaped, link, number, table
 from gguf_graft.results.series import METRICS, Entry, Line, lines_of
+from gguf_graft.results.summaries import KINDS, Row, figures_row, rows_of, verdict
 
-_VERDICTS = {True: "passed", False: "**FAILED**", None: "-"}
 _HASH_SHOWN = 12
 
 
-def sections(entries: Sequence[Entry], charts: Mapping[Metric, str], level: int) -> Iterator[str]:
-    """Blocks of Markdown, under headings of this `level`. `charts` has the images' paths."""
+def sections(
+    entries: Sequence[Entry],
+    charts: Mapping[Metric, str],
+    plots: Mapping[Hashable, str],
+    level: int,
+) -> Iterator[str]:
+    """Blocks of Markdown, under headings of this `level`.
+
+    `charts` has the paths of the curves' images, and `plots` those of fidelity's comparisons.
+    """
     mark = "#" * level
-    for kind in dict.fromkeys(entry.result.kind for entry in entries):
-        if figures := _figures([entry for entry in entries if entry.result.kind == kind]):
+    for kind in dict.fromkeys([*KINDS, *(entry.result.kind for entry in entries)]):
+        chosen = [entry for entry in entries if entry.result.kind == kind]
+        if chosen and kind in KINDS:
+            yield from (f"{mark} {KINDS[kind].title}", KINDS[kind].meaning)
+            yield from _measurement(chosen, plots)
+        elif figures := _benchmark(chosen):
             yield from (f"{mark} {escaped(kind.capitalize())}", figures)
-    if any(figure.error is not None for entry in entries for figure in entry.result.figures):
-        yield "The number after ± is one standard error."
     for metric, lines in lines_of(entries).items():
         axes = METRICS[metric]
         yield from (f"{mark} {axes.title}", f"!{link(axes.title, charts[metric])}")
@@ -28,28 +39,35 @@ def sections(entries: Sequence[Entry], charts: Mapping[Metric, str], level: int)
     yield table(["Result", "Model", "Build", "Hardware", "Command"], map(_origin, entries))
 
 
-def _figures(entries: Sequence[Entry]) -> str | None:
-    columns = [{(f.name, f.unit): f for f in entry.result.figures} for entry in entries]
-    rows = [
-        [escaped(f"{name} ({unit})" if unit else name)]
-        + [_figure(column.get((name, unit))) for column in columns]
-        for name, unit in dict.fromkeys(key for column in columns for key in column)
-    ]
-    if any(entry.result.passed is not None for entry in entries):
-        rows.insert(0, ["verdict", *(_VERDICTS[entry.result.passed] for entry in entries)])
+def _measurement(entries: Sequence[Entry], plots: Mapping[Hashable, str]) -> Iterator[str]:
+    for key, points in fidelity.comparisons(entries).items():
+        yield _models(
+            [(link(p.name, entry.path), p.cells | verdict(p.passed)) for entry, p in points]
+        )
+        yield escaped(points[0][1].basis)
+        if key in plots:
+            yield f"!{link(fidelity.CHART, plots[key])}"
+    others = [entry for entry in entries if not fidelity.points_of(entry)]
+    if rows := [(link(e.label, e.path), row) for e in others for row in rows_of(e.result)]:
+        yield _models(rows)
+
+
+def _models(rows: Sequence[tuple[str, Row]]) -> str:
+    """A column that no row fills is left out."""
+    headings = dict.fromkeys(heading for _, row in rows for heading in row)
+    filled = [heading for heading in headings if any(row.get(heading) for _, row in rows)]
+    filled.sort(key=lambda heading: heading == "Verdict")
+    cells = ([name, *(row.get(heading) or "-" for heading in filled)] for name, row in rows)
+    return table(["Model", *filled], cells, numbers=True)
+
+
+def _benchmark(entries: Sequence[Entry]) -> str | None:
+    """Of a kind that is not a command's. It may have dozens of figures, so those are the rows."""
+    columns = [verdict(entry.result.passed) | figures_row(entry.result) for entry in entries]
+    names = dict.fromkeys(name for column in columns for name in column if column[name])
+    rows = [[name, *(column.get(name) or "-" for column in columns)] for name in names]
     headings = ["", *(link(entry.label, entry.path) for entry in entries)]
     return table(headings, rows, numbers=True) if rows else None
-
-
-def _figure(figure: Figure | None) -> str:
-    if figure is None:
-        return number(None)
-    shown = number(figure.value)
-    if figure.error is not None:
-        shown += f" ± {number(float(f'{figure.error:.2g}'))}"
-    if figure.target:
-        shown += f" ({'met' if figure.met else '**missed**'}: {escaped(figure.target)})"
-    return shown
 
 
 def _curves(x_name: str, lines: Sequence[Line]) -> str:

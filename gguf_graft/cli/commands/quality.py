@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -23,9 +24,15 @@ Against = Annotated[
 @options.grouped()
 def fidelity(
     reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The original GGUF.")],
-    text: Annotated[Path, typer.Option(metavar="FILE", help="The text that both read.")],
-    candidate: Annotated[
-        str | None, typer.Argument(metavar="[CANDIDATE]", help="By default, the same file.")
+    candidates: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CANDIDATE]...", help="One or more. By default, the same file."),
+    ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="What all read. By default, the reference's own replies."
+        ),
     ] = None,
     window: Annotated[
         int, typer.Option(metavar="N", help="Tokens read at a time; the second half is scored.")
@@ -58,14 +65,14 @@ def fidelity(
     *,
     saver: Saver,
 ) -> None:
-    """Measure KL divergence, top-1 agreement and perplexity between two models, caches or builds.
+    """Measure KL divergence, top-1 agreement and perplexity of quants, caches or builds.
 
-    Example: graft fidelity model-F16.gguf model-Q4_K_M.gguf --text wiki.test.raw
+    Example: graft fidelity model-F16.gguf model-Q8_0.gguf model-Q4_K_M.gguf
     """
     from gguf_graft.engine.fork import choose_build
     from gguf_graft.measure.fidelity import report as measuring
 
-    if not (candidate or candidate_cache_type or candidate_server or stock_reference):
+    if not (candidates or candidate_cache_type or candidate_server or stock_reference):
         raise InputError(
             "there is nothing to compare the reference with",
             "Give a CANDIDATE, --candidate-cache-type, --candidate-server or --stock-reference.",
@@ -76,22 +83,22 @@ def fidelity(
     first = graft.serve_settings(
         reference, draft=0, cache_type=cache_type, invariant=invariant, server_args=layers
     )
-    second = graft.serve_settings(
-        candidate or reference,
-        draft=0,
-        cache_type=candidate_cache_type or cache_type,
-        invariant=invariant,
-    )
-    measuring.check_vocabularies(first.model, second.model)
+    kind = candidate_cache_type or cache_type
+    others = [
+        graft.serve_settings(model, draft=0, cache_type=kind, invariant=invariant)
+        for model in candidates or [reference]
+    ]
+    for each in others:
+        measuring.check_vocabularies(first.model, each.model)
     with watching() as watcher:
         other = choose_build(candidate_server or server, observer=watcher)
         if stock_reference:
             build = choose_build(stock=True, observer=watcher)
         else:
             build = choose_build(server, observer=watcher) if candidate_server else other
-        report = measuring.check_fidelity(
+        report = measuring.compare_fidelity(
             first,
-            second,
+            others,
             reading,
             build,
             candidate_build=other,
@@ -100,9 +107,11 @@ def fidelity(
             min_agreement=min_agreement and min_agreement / 100,
             observer=watcher,
         )
-    saver.finish(
-        "fidelity", report, lambda: measuring.subject_of(first, second, other), render.show_fidelity
-    )
+    subject = partial(measuring.subject_of, first, others, other)
+    if len(others) == 1:
+        saver.finish("fidelity", report.candidates[0], subject, render.show_fidelity)
+    else:
+        saver.finish("fidelity", report, subject, render.show_comparison)
 
 
 @options.grouped(mmproj=None)

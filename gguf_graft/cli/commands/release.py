@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Annotated
 
@@ -51,13 +53,18 @@ def audit(
 
 @options.grouped(rpc=None)
 def pack(
-    model: options.Model,
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to make.")],
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL...", help="A GGUF file, or several quants of one model.")
+    ],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="The folder to make.")],
     launch: Launch,
     results: Annotated[
         list[Path] | None,
         typer.Option(metavar="PATH", help="A result for the card, or a folder. May be repeated."),
     ] = None,
+    stock_copy: Annotated[
+        bool, typer.Option("--stock-copy", help="Add lossless copies that stock llama.cpp loads.")
+    ] = False,
     thin: Annotated[bool, typer.Option("--thin", help="Ship only the head and a recipe.")] = False,
     trunk: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="With --thin: where users get the trunk.")
@@ -73,6 +80,9 @@ def pack(
     license_id: Annotated[
         str | None, typer.Option(metavar="ID", help="As on the Hub. By default, the model's own.")
     ] = None,
+    head_license_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="That of the model which the head is from.")
+    ] = None,
     base_model: Annotated[
         list[str] | None, typer.Option(metavar="OWNER/REPO", help="Credit it. May be repeated.")
     ] = None,
@@ -87,8 +97,13 @@ def pack(
 ) -> None:
     """Make a folder that serves a model without Python or graft, with its card and evidence.
 
-    Example: graft pack merged.gguf release --results results --license LICENSE --cuda-arch 86
+    Example: graft pack m-Q8_0.gguf m-Q4_K_M.gguf release --results results --stock-copy
     """
+    # All words after the second arrive as the server's, but those begin with an option.
+    words = launch.server_args or []
+    more = list(takewhile(lambda word: not word.startswith("-"), words))
+    *quants, folder = folder, *more
+    launch = replace(launch, server_args=words[len(more) :] or None)
     chosen: dict[str, object] = {"--cuda-arch": cuda_arch, "--cpu": cpu}
     if thin:
         refuse("with --thin", {**chosen, "--no-trial": not trial})
@@ -108,10 +123,14 @@ def pack(
             launch.settings(model, watcher),
             folder,
             build,
+            quants=quants,
+            stock_copy=stock_copy,
             thin=thin,
             trunk=trunk,
             results=results or (),
-            credits=graft.Credits(license_id, licenses or (), base_model or (), intro),
+            credits=graft.Credits(
+                license_id, licenses or (), base_model or (), intro, head_license_id
+            ),
             trial=trial,
             force=force,
             observer=watcher,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import gguf_graft as graft
 from gguf_graft.cli import output
+from gguf_graft.format.plain import jsonable
 
 if TYPE_CHECKING:
     from gguf_graft.auditing.parameters import Count
@@ -65,6 +66,15 @@ def show_fidelity(report: graft.FidelityReport) -> None:
         fall = f"{miss.reference_probability:.3f} to {miss.candidate_probability:.3f}"
         rows.append([str(miss.position), f"{miss.kl:.3g}", *tokens, fall, repr(miss.context[-40:])])
     output.table(rows if report.misses else [], ">>")
+
+
+def show_comparison(report: graft.FidelityComparison) -> None:
+    from gguf_graft.results.fidelity import Point
+
+    points = [Point.of(jsonable(each)) for each in report.candidates]
+    rows = [[point.name, *point.cells.values()] for point in points]
+    output.table([["File", *points[0].cells], *rows, []], "<>>>>>")
+    output.line(points[0].basis)
 
 
 def show_scores(report: graft.EvalReport) -> None:

@@ -19,6 +19,7 @@ from gguf_graft.measure.prompts import PROBE_PROMPTS
 from gguf_graft.measure.samples import Sample, Spread, ask
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Curve, Figure, Metric, Point
+from gguf_graft.results.speedups import is_loss, typical
 from gguf_graft.results.subject import Setup
 from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import start_server
@@ -52,7 +53,8 @@ class PromptResult:
 
 @dataclass(frozen=True)
 class ProbeReport:
-    passed: bool
+    passed: bool | None
+    """None if nothing failed, but drafting was slower."""
     failures: list[Finding]
     setup: Setup | None
     draft: int | None
@@ -64,6 +66,8 @@ class ProbeReport:
     depths: list[DepthResult] = field(default_factory=list)
     """In place of `prompts`, if the workload has depths."""
     format_version: int = REPORT_VERSION
+    speedup: float | None = None
+    """The geometric mean over the prompts or depths."""
 
     @property
     def modes(self) -> tuple[str, str]:
@@ -71,7 +75,8 @@ class ProbeReport:
 
     def figures(self) -> list[Figure]:
         results: list[PromptResult | DepthResult] = [*self.prompts, *self.depths]
-        found = [
+        found = [Figure("speed-up", self.speedup, "times")] if self.speedup else []
+        found += [
             Figure(f"{result.name}, {mode}", timing.tokens_per_second.median, "tok/s")
             for result in results
             for mode, timing in zip(self.modes, (result.plain, result.drafted), strict=True)
@@ -259,8 +264,9 @@ def _report(
         for depth, timing in (plain.depths or drafted.depths).items()
         for pair in [(plain.depths.get(depth), drafted.depths.get(depth))]
     ]
+    speedup = typical([*(each.speedup for each in prompts), *(each.speedup for each in depths)])
     return ProbeReport(
-        passed=not failures,
+        passed=False if failures else None if is_loss(speedup) else True,
         failures=failures,
         setup=setup,
         draft=settings.serving.draft if settings and not settings.adaptive else None,
@@ -269,4 +275,5 @@ def _report(
         simulated=bool(settings and settings.simulated),
         prompts=prompts,
         depths=depths,
+        speedup=speedup,
     )
