@@ -135,13 +135,11 @@ def test_it_holds_its_source_and_licences_and_no_folder_of_this_machine(bundle, 
 def test_every_figure_of_the_card_is_in_the_result_that_it_links_to(bundle):
     card = ModelCard.load(bundle / "README.md")
     assert (card.data.license, card.data.base_model) == ("apache-2.0", ["owner/base"])
-    section = card.text.partition("## Results")[2].partition("### How each")[0]
-    seen = {}
-    for block in section.split("###")[1:]:
-        [path] = re.findall(r"\]\((results/.*?)\)", block)
-        seen[path] = re.findall(r"(?m)\| ([\d,.]+) \|$", block)
-        assert seen[path] == [number(figure.value) for figure in load_result(bundle / path).figures]
-    assert list(seen) == ["results/audit.json", "results/trial.json", "results/audit_.json"]
+    [(path, shown)] = re.findall(r"\]\((results/.*?)\) \| ([\d,.]+) \| passed", card.text)
+    assert (path, shown) == (
+        "results/audit_.json",
+        number(load_result(bundle / path).figures[0].value),
+    )
     tried = load_result(bundle / "results/trial.json").data
     assert [bool(tried[side][0]["drafts"]["drafted"]) for side in ("replies", "plain")] == [1, 0]
 
@@ -313,9 +311,7 @@ def test_a_thin_bundle_of_a_shared_head_holds_none_of_the_trunk(command, tmp_pat
     (trunk, model), out = short_graft(tmp_path, family), tmp_path / "thin"
     assert command("pack", model, out, "--thin", "--trunk", trunk).code == 0
     assert not graft.inspect(out / "my graft.head.gguf").head.shared_head
-    assert (
-        f"cannot run this model, which has a head for {family}" in (out / "README.md").read_text()
-    )
+    assert f"llama.cpp to read a head for {family}" in (out / "README.md").read_text()
     assert command("recipe", "run", out, tmp_path / "again", "--input", f"trunk={trunk}").code == 0
     assert sha256(tmp_path / "again" / NAME) == sha256(model)
 
@@ -323,7 +319,7 @@ def test_a_thin_bundle_of_a_shared_head_holds_none_of_the_trunk(command, tmp_pat
 def test_the_card_of_a_model_that_stock_runs_asks_for_no_fork(tmp_path):
     model = graft.merge(TRUNKS["Q2_0"], DONOR, tmp_path / NAME).output
     folder = pack(graft.serve_settings(model), tmp_path / "thin", thin=True).folder
-    assert "patched" not in (folder / "README.md").read_text()
+    assert "cannot load" not in (folder / "README.md").read_text()
 
 
 def test_a_thin_bundle_claims_only_what_it_checked(command, site, merged, tmp_path):
@@ -352,7 +348,7 @@ def test_the_frozen_bundles(command, tmp_path):
     record = json.loads((SAMPLES / "validation-v1.json").read_text())
     (folder / "validation.json").write_text(json.dumps(record))
     assert audit(folder).bundle == "full"
-    (folder / "validation.json").write_text(json.dumps(record | {"format_version": 2}))
+    (folder / "validation.json").write_text(json.dumps(record | {"format_version": 3}))
     assert command("audit", folder).refused("newer format")
 
 

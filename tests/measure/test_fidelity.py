@@ -5,11 +5,13 @@ import math
 import shutil
 import statistics
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import gguf_graft as graft
 from gguf_graft import assets
 from gguf_graft.engine.fork import portable_cpu_libraries
 from gguf_graft.engine.patches import read_series
@@ -78,6 +80,39 @@ def test_a_model_does_not_differ_from_itself_until_its_cache_does(command, fork,
     assert (other.code, "q4_0 cache" in other.out) == (1, True)
 
 
+def test_several_candidates_read_the_replies_of_one_reference(command, fork, tmp_path, monkeypatch):
+    jobs = []
+
+    def counted(settings, build, job, arguments):
+        jobs.append((settings.model, job.rpartition(":")[2]))
+        return run_job(settings, build, job, arguments)
+
+    monkeypatch.setattr(fidelity, "run_job", counted)
+    saved = tmp_path / "r.json"
+    options = ["--server", fork.bin_dir, "--max-kl", 0, "--result", saved, *SHORT[:-1]]
+    outcome = command("fidelity", DONOR, TRUNK, DONOR, *options)
+    assert jobs[1:] == [(DONOR, "record"), (TRUNK, "compare"), (DONOR, "compare")]
+    assert (outcome.code, f"error: {TRUNK.name}: the mean KL" in outcome.err) == (1, True)
+    assert "62 tokens of the reference's own replies" in outcome.out
+    result = load_result(saved)
+    far, same = result.data["candidates"]
+    assert (far["passed"], same["passed"], same["kl"]["value"]) == (False, True, 0)
+    assert far["bits_per_weight"] == graft.audit(TRUNK, scan=False).total.bits_per_weight
+    assert outcome.out.splitlines()[1].split()[:5] == [
+        *(TRUNK.stem, "1.792", "MB", f"{far['bits_per_weight']:.2f}", f"{far['kl']['value']:.3g}")
+    ]
+
+    # As saved before there were several: the two join, since reference and text are the same.
+    old = {key: far[key] for key in far if key not in ("size", "bits_per_weight")}
+    subject = replace(result.subject, models=result.subject.models[::2])
+    graft.save_result(replace(result, label="old", subject=subject, data=old), tmp_path / "s.json")
+    made = graft.report([tmp_path], tmp_path)
+    assert made.markdown.count("Top-1 agreement |") == 1
+    assert "[old](s.json) | 1.792 MB | - |" in made.markdown
+    [chart] = made.charts
+    assert all(f">{name}<" in chart.read_text() for name in (TRUNK.stem, DONOR.stem, "old"))
+
+
 def test_two_builds(command, fork, text, tmp_path):
     other = shutil.copytree(fork.bin_dir, tmp_path / "portable", symlinks=True)
     for library in portable_cpu_libraries(read_series(assets.PATCHES)).glob("libggml*"):
@@ -133,7 +168,7 @@ def test_bad_input(command, fork, text, tmp_path):
         return command("fidelity", *models, "--text", text, "--server", fork.bin_dir).refused(cause)
 
     assert refused("nothing to compare", DONOR)
-    assert refused("vocabularies differ", DONOR, builders.model().write(tmp_path / "m.gguf"))
+    assert refused("m.gguf has", DONOR, TRUNK, builders.model().write(tmp_path / "m.gguf"))
     text.write_text("Too short.")
     assert refused("a window is 512", DONOR, TRUNK)
     text.write_bytes("Сколько будет два?".encode("cp1251"))

@@ -1,3 +1,4 @@
+import math
 import random
 import socket
 
@@ -5,6 +6,8 @@ import pytest
 
 from gguf_graft import assets
 from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.probe import speed
+from gguf_graft.measure.samples import Sample, Spread
 from gguf_graft.results.files import load_result
 from tests.measure.chat_server import chat_server
 
@@ -15,7 +18,9 @@ SHORT = ("--runs", 1, "--tokens", 48)
 def test_plain_beside_drafted(fork, command):
     result = command("probe", DONOR, "--server", fork.bin_dir, "--tokens", 32, "--json")
     report = result.json
-    assert (result.code, report["passed"], report["simulated"]) == (0, True, False)
+    assert (result.code, report["failures"], report["simulated"]) == (0, [], False)
+    speedups = [prompt["speedup"] for prompt in report["prompts"]]
+    assert report["speedup"] == pytest.approx(math.prod(speedups) ** (1 / 3))
     assert report["acceptance"] > 0.5
     assert [prompt["name"] for prompt in report["prompts"]] == ["code", "prose", "shell"]
     for prompt in report["prompts"]:
@@ -27,6 +32,16 @@ def test_plain_beside_drafted(fork, command):
         assert prompt["speedup"] == rates[1] / plain["tokens_per_second"]["median"]
         assert plain["first_token_ms"]["min"] > 0
         assert plain["acceptance"] is None
+
+
+@pytest.mark.parametrize(("rate", "passed"), [(120, True), (99.9, True), (90, None)])
+def test_a_loss_is_not_a_pass(rate, passed):
+    def side(rate: float, drafts: Drafts):
+        samples = [Sample("text", "stop", rate, 1, drafts)]
+        return speed._Side({"code": speed.Timing(Spread.of([rate]), None, None, samples)})
+
+    report = speed._report(speed.Workload(), side(100, Drafts(9)), side(rate, Drafts(9, 5, 4)))
+    assert (report.passed, report.failures) == (passed, [])
 
 
 @pytest.mark.parametrize("damage", ["zeros", "shuffled"])

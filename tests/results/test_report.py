@@ -1,11 +1,13 @@
 import json
 import re
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
+from gguf_graft import score_answers
 from gguf_graft.results import charts
 from gguf_graft.results.files import Curve, Figure, Point, load_result, make_result, save_result
 from gguf_graft.results.report import read_results, report
@@ -49,7 +51,7 @@ def test_tables_and_charts_show_the_results_and_repeat_exactly(command, save, tm
     assert text == (first / "report.md").read_text()
     assert "| 1,024 | 60 (59 to 69) | 40 (39 to 49) |\n" in text
     assert "| 8 | 2.222 | 4 |\n" in text
-    assert "[fork, depth 0](../fork-widths.json)" in text
+    assert "[fork, depth 0](report-data/fork-widths.json)" in text
     assert "| m_Q4_K.gguf `abababababab` | - | Some card |" in text
 
     top, middle, bottom = heights(first / "speed.svg", charts.COLOURS[0])
@@ -59,9 +61,10 @@ def test_tables_and_charts_show_the_results_and_repeat_exactly(command, save, tm
     assert {"Cost by batch width", "Some card", "fork", "stock, depth 0"} <= words
 
     assert command("report", tmp_path, "--out", second).code == 0
-    assert listing(first) == ["batch-cost.svg", "overview.svg", "report.md", "speed.svg"]
-    for path in first.iterdir():
-        assert path.read_bytes() == (second / path.name).read_bytes()
+    charts_drawn = [name for name in listing(first) if name.endswith(".svg")]
+    assert charts_drawn == ["batch-cost.svg", "overview.svg", "speed.svg"]
+    for path in filter(Path.is_file, first.rglob("*")):
+        assert path.read_bytes() == (second / path.relative_to(first)).read_bytes()
         assert path.stat().st_size < 30_000
 
 
@@ -85,10 +88,48 @@ def test_failures_errors_and_simulations_are_not_hidden(command, save, tmp_path)
         save("c", subject=simulated, figures=[Figure("rate", 0.0, "tok/s")]),
     ]
     text = command("report", *files, files[0], "--out", tmp_path).out
-    assert "| [m](a.json) | [m (2)](b.json) | [c, simulated acceptance](c.json) |" in text
-    assert "| verdict | passed | **FAILED** | - |" in text
-    assert "| rate (tok/s) | 12.35 ± 0.46 | - | 0 |" in text
-    assert "| count | - | 12,345 | - |" in text
+    assert "| Model | Rate (tok/s) | Count | Verdict |" in text
+    assert "| [m](a.json) | 12.35 (standard error 0.46) | - | passed |" in text
+    assert "| [m (2)](b.json) | - | 12,345 | **FAILED** |" in text
+    assert "| [c, simulated acceptance](c.json) | 0 | - | - |" in text
+
+
+def test_the_folder_stands_alone(save, tmp_path):
+    out = tmp_path / "out"
+    for name in ("one", "two", "out"):
+        (tmp_path / name).mkdir()
+    files = [save(name, label=name) for name in ("one/r", "two/r", "out/own")]
+    (out / "link.json").symlink_to(save("linked"))
+    page = report([*files, out / "link.json"], out).markdown
+    moved = out.rename(tmp_path / "one/moved")
+    paths = [moved / path for path in set(re.findall(r"\]\((.*?)\)", page))]
+    assert all(path.resolve().is_relative_to(moved) for path in paths)
+    assert {load_result(path).label for path in paths} == {"one/r", "two/r", "out/own", "linked"}
+
+
+def test_reports_of_format_1_lead_with_the_figure_that_matters(save, tmp_path):
+    def frozen(kind: str):
+        return json.loads((SAMPLE.parents[1] / f"serving/{kind}-report-v1.json").read_text())
+
+    probe, identity, tune = map(frozen, ("probe", "identity", "tune"))
+    for name, speedups in (("gain", (4.0, 1.0)), ("loss", (1.28, 0.5))):
+        probe["prompts"] = [probe["prompts"][0] | {"name": str(s), "speedup": s} for s in speedups]
+        save(name, data=probe, passed=True)
+    identity["drafted"] = [identity["drafted"][0] | {"identical": count} for count in (2, 1)]
+    save("same", "identity", data=identity, passed=False)
+    save("tuned", "tune", data=tune)
+    answers = shutil.copy(SAMPLE.with_name("answers-v1.jsonl"), tmp_path)
+    scores = score_answers(Path(answers))
+    save("scored", "eval", data=scores)
+    page = report([tmp_path], tmp_path).markdown.replace("\N{MULTIPLICATION SIGN}", "x")
+    assert re.search(r"\(gain.json\) \| \*\*2.00x\*\* \|.*\| passed \|\n", page)
+    assert re.search(
+        r"\(loss.json\) \| \*\*0.80x\*\* \|.*\| \*\*slower with drafting\*\* \|\n", page
+    )
+    assert "(same.json) | **3 of 4** |" in page
+    assert f"(tuned.json) | **{tune['speedup']:.2f}x** |" in page
+    low, high = scores.total.interval
+    assert f"(scored.json) | **{scores.total.accuracy:.1%}** | {low:.1%} to {high:.1%} |" in page
 
 
 def test_a_server_that_graft_did_not_start_is_not_taken_for_a_cpu(command, save, tmp_path):
