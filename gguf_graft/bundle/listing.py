@@ -1,5 +1,6 @@
 """The card's two tables of model files: the context that each gets, and what runs it."""
 
+import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from gguf_graft.engine.builds import Build
 from gguf_graft.engine.sources import read_pin
 from gguf_graft.format.architectures import ARCHITECTURES
 from gguf_graft.format.types import Q2_0
-from gguf_graft.results.markdown import code, escaped, link, size, table
+from gguf_graft.results.markdown import code, escaped, fenced, link, size, table
 from gguf_graft.serving.memory.buffers import Footprint
 from gguf_graft.serving.memory.fit import find_budget, fit_request, unmodelled
 from gguf_graft.serving.settings import ServeSettings
@@ -49,16 +50,19 @@ class Listed:
         return [need for need in self.needs if need.to_load]
 
     @property
+    def drafts(self) -> bool:
+        return self.settings.has_head and self.model.architecture in ARCHITECTURES
+
+    @property
     def runners(self) -> list[str]:
         """graft, stock llama.cpp, Ollama and LM Studio."""
         model, has_head = self.model, self.settings.has_head
-        drafts = has_head and model.architecture in ARCHITECTURES
-        graft = "yes, and can draft" if drafts else "yes"
+        graft = "yes, and can draft" if self.drafts else "yes"
         if self.obstacles:
             return [graft, *["**no**"] * 3]
         has_new_type = any(tensor.type is Q2_0 for tensor in model.tensors.values())
         is_new = has_head or has_new_type or rotation.fields(model.metadata)
-        other = "only if as new as that llama.cpp" if is_new else "should"
+        other = "only with a llama.cpp as new" if is_new else "should"
         return [graft, "yes, without drafting" if self.needs else graft, other, other]
 
 
@@ -95,3 +99,7 @@ def runners_section(listed: Sequence[Listed]) -> Iterator[str]:
         "The table follows from what each file holds: Ollama and LM Studio, which build on "
         "llama.cpp, were not tried."
     )
+    if usable := [each for each in listed if not each.needs]:
+        drafting = ["--spec-type", "draft-mtp"] * usable[0].drafts
+        command = shlex.join(["llama-server", "-m", usable[0].name, "--jinja", *drafting])
+        yield from ("With stock llama.cpp:", fenced(command, "sh"))

@@ -1,7 +1,7 @@
 """A copy of a model that stock llama.cpp runs, in which no weight has changed."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from gguf_graft.findings import Finding
@@ -12,6 +12,7 @@ from gguf_graft.results.series import stem_of
 from gguf_graft.results.subject import ModelFile
 from gguf_graft.storage import open_model
 from gguf_graft.storage.assembly import Assembly
+from gguf_graft.surgery.diff import diff
 from gguf_graft.surgery.repack import repack
 from gguf_graft.surgery.stock import fork_needs
 from gguf_graft.surgery.strip import strip
@@ -22,7 +23,7 @@ _TYPES = "tensor-type"  # the one need that a repack meets. The others go with t
 def add_stock_copies(
     assembly: Assembly, models: Sequence[Path], observer: Observer
 ) -> tuple[list[ModelFile], list[Finding]]:
-    """One for each model that needs the fork. Two that come out the same are kept once."""
+    """One for each model that needs the fork. Two packings of the same weights share one."""
     copies: list[ModelFile] = []
     findings = []
     for model in models:
@@ -31,13 +32,16 @@ def add_stock_copies(
             findings.append(Finding("note", "no-stock-copy", model.name, message))
             continue
         progress = in_megabytes(observer, f"Copying {model.name} for stock")
-        target = assembly.folder / _name(model, assembly.hashes)
-        for path in _write(model, target, assembly.scratch, progress):
-            digest = cache.sha256_of(path)
-            if path == target and digest in assembly.hashes.values():
+        stem, twins = _stem(model), []
+        while same := [n for n in assembly.hashes if stem_of(n).casefold() == stem.casefold()]:
+            stem, twins = f"{stem}_", [*twins, assembly.folder / same[0]]
+        paths = _write(model, assembly.folder / f"{stem}.gguf", assembly.scratch, progress)
+        is_repeated = any(not diff(twin, paths[0]).tensors for twin in twins)
+        for path in paths:
+            if is_repeated:
                 path.unlink()
                 continue
-            assembly.hashes[path.name] = digest
+            assembly.hashes[path.name] = digest = cache.sha256_of(path)
             copies.append(ModelFile("stock", path.name, path.stat().st_size, digest))
     return copies, findings
 
@@ -47,15 +51,12 @@ def _needs(path: Path) -> set[str]:
     return {need.code for need in fork_needs(model.metadata, model.tensors.values())}
 
 
-def _name(model: Path, taken: Collection[str]) -> str:
+def _stem(model: Path) -> str:
     """It names neither a type nor a head that the copy has lost."""
     stem = re.sub(f"(?i){PTQ1_0.name}|{PQ2_0.name}", Q2_0.name, stem_of(model.name))
     if _needs(model) - {_TYPES}:
         stem = re.sub(r"(?i)[-_. ]mtp\b", "", stem)
-    stem += "-stock"
-    while stem.casefold() in (stem_of(name).casefold() for name in taken):
-        stem += "_"
-    return f"{stem}.gguf"
+    return f"{stem}-stock"
 
 
 def _write(model: Path, target: Path, scratch: Path, progress: Progress) -> list[Path]:

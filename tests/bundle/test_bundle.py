@@ -340,7 +340,8 @@ def test_a_thin_bundle_claims_only_what_it_checked(command, site, merged, tmp_pa
 
 def test_the_frozen_bundles(command, tmp_path):
     folder = shutil.copytree(SAMPLES / "thin-v1", tmp_path / "thin")
-    assert (audit(folder).passed, audit(folder).bundle) == (True, "thin")
+    # Its head is only an outline, which could not load. The bundle around it is whole.
+    assert (set(codes(audit(folder))), audit(folder).bundle) == ({"missing-tensor"}, "thin")
     trunk = builders.SAMPLES / "trunk.gguf"
     made = command("recipe", "run", folder, tmp_path / "out", "--input", f"trunk={trunk}", "--json")
     assert sha256(Path(made.json["model"])) == sha256(builders.SAMPLES / "merged-v1.gguf")

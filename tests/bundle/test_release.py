@@ -14,6 +14,7 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 import gguf_graft as graft
+from gguf_graft.bundle import about
 from gguf_graft.bundle.stock_copy import add_stock_copies
 from gguf_graft.cli.main import run
 from gguf_graft.host.jobs import run_in_child
@@ -22,7 +23,9 @@ from gguf_graft.progress import SILENT
 from gguf_graft.recipe.catalog import load_recipe
 from gguf_graft.results.files import make_result
 from gguf_graft.results.subject import model_files
+from gguf_graft.storage import open_model
 from gguf_graft.storage.assembly import Assembly
+from gguf_graft.surgery.provenance import TRAINING
 from tests import builders
 from tests.builders import DONOR, TRUNK, TRUNKS, codes, listing, sha256
 from tests.bundle.test_bundle import SAMPLES, resum, short_graft
@@ -115,9 +118,9 @@ def test_the_card(release):
     assert "**off** for `PQ2_0`: it measured 0.80" in text
     assert row(text, "Speed", "slow.json")[-1] == "**slower with drafting**"
     assert "{prompt}<|im_end|>\n<|im_start|>assistant" in text
-    assert "It was taken from Sapling donor" in text
+    assert "It was taken from sapling-donor-Q4_K_M.gguf" in text
     assert row(text, "Licences", "the head was taken from") == ["`mit`"]
-    assert all((release / path).is_file() for path in re.findall(r"\]\((.*?)\)", text))
+    assert all((release / path).exists() for path in re.findall(r"\]\((.*?)\)", text))
 
 
 def test_the_contexts_are_those_of_fit(tmp_path):
@@ -166,7 +169,8 @@ def test_metadata_stays_text_and_a_thin_bundle_heeds_a_loss(tmp_path):
     values = {f"general.{key}": markup for key in keys} | {"general.base_model.count": "1"}
     values["tokenizer.chat_template"] = "```\n<b>{{ messages[0].content }}"
     trunk = graft.edit(TRUNK, tmp_path / "t.gguf", values=values).output
-    donor = graft.edit(DONOR, tmp_path / "d.gguf", values={"general.name": markup}).output
+    head = graft.extract(DONOR, tmp_path / "h.gguf").output
+    donor = graft.edit(head, tmp_path / "d.gguf", values={"graft.donor.name": markup}).output
     model = graft.merge(trunk, donor, tmp_path / "m.gguf").output
     results = [probed(model, tmp_path / "r.json", 0.9)]
     made = graft.pack(graft.serve_settings(model), tmp_path / "out", thin=True, results=results)
@@ -178,6 +182,16 @@ def test_metadata_stays_text_and_a_thin_bundle_heeds_a_loss(tmp_path):
     assert (card.data.license, made.validation.format_version) == (None, 1)
     assert load_recipe(made.folder).serve.draft == 0
     assert {"drafting-off", "no-head-licence"} <= set(codes(made.validation))
+
+
+def test_a_trained_head_says_how_it_was_trained(tmp_path):
+    def told(record: str) -> str:
+        model = graft.edit(DONOR, tmp_path / "m.gguf", values={TRAINING: record}, force=True)
+        return list(about.model_section([open_model(model.output)], []))[-1]
+
+    record = open_model(ROOT / "models/smollm2-135m-head.gguf").metadata.string(TRAINING)
+    assert "13,587,693 tokens of the replies of SmolLM2" in told(record)
+    assert told('{"from": null, "tokens": "many"}') == "It was trained with `graft train`."
 
 
 def test_files_of_different_models_are_refused_by_name(command, release, tmp_path):
