@@ -51,8 +51,11 @@ class Model:
         cached = {"cached_tokens": 9 * request.get("cache_prompt", False)}
         usage = {"prompt_tokens": len(text.split()), "completion_tokens": len(words)}
         milliseconds = 10 + self.requests * (fault == "slows")
+        rounds = fault == "rounds otherwise" and request.get("cache_prompt")
+        rows = [{"token": word, "logprob": -0.5 + 1e-7 * bool(rounds)} for word in words]
+        scores = {"content": rows} if request.get("logprobs") else None
         return {
-            "choices": [{"message": message, "finish_reason": reason}],
+            "choices": [{"message": message, "finish_reason": reason, "logprobs": scores}],
             "usage": usage | {"prompt_tokens_details": cached},
             "timings": {"predicted_ms": milliseconds},
         }

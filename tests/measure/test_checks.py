@@ -56,6 +56,13 @@ def test_each_check_fails_on_its_fault(command, name):
     assert evidence in result.json["checks"][0]["evidence"]
 
 
+def test_resuming_fails_by_its_probabilities_alone(command):
+    with chat_server("rounds otherwise") as url:
+        result = command("check", url, "--only", "resume", "--json")
+    assert (result.code, result.failures) == (1, ["resume"])
+    assert "same text, but other probabilities at token 1" in result.json["checks"][0]["evidence"]
+
+
 @pytest.mark.parametrize(
     ("fault", "name"),
     [("stumbles", "soak-requests"), ("leaks", "soak-memory"), ("slows", "soak-speed")],
@@ -93,9 +100,9 @@ def test_the_key_lies_at_the_chosen_depth(command):
 def test_the_real_server_keeps_the_protocol_while_it_drafts(fork, command, rounds, tmp_path):
     options = ["--server", fork.bin_dir, "--draft", 3, "--ctx", 1024, "--tokens", 24]
     saved = ["--result", tmp_path / "check.json", "--json"]
-    result = command("check", DONOR, *options, "--soak", 0.1, "--skip", "resume", *saved)
+    result = command("check", DONOR, *options, "--soak", 0.1, *saved)
     found = statuses(result)
-    protocol = ["stream", "stop", "limit", "schema", "seed", "concurrent", "hang-up"]
+    protocol = ["stream", "stop", "limit", "schema", "seed", "resume", "concurrent", "hang-up"]
     assert {found[name] for name in [*protocol, "soak-requests"]} == {"pass"}
     assert result.failures == ["multi-turn", "copy"]  # Sapling cannot do these
     assert {found[name] for name in ("tools", "image", "key", "soak-speed")} == {"not applicable"}

@@ -23,9 +23,11 @@ def test_identity_holds_and_fails_without_the_invariant_mode(fork, command):
     assert (result.code, report["passed"], report["longest_prompt"]) == (0, True, 253)
     assert [(run["draft"], run["identical"]) for run in report["drafted"]] == [(1, 18), (7, 18)]
     assert report["control"]["drafts"]["drafted"] == 0
+    resumed = [(run["name"], run["identical"]) for run in report["resumed"]]
+    assert resumed == [("control", 4), ("draft 7", 4)]
 
     red = command(*arguments, "--draft", 7, "--no-invariant", "--json")
-    assert (red.code, red.failures) == (1, ["different"])
+    assert (red.code, red.failures) == (1, ["different", "resumed-differs", "resumed-differs"])
     found = red.json["first_difference"]
     assert found["plain_token"] != found["other_token"]
     assert found["margin"]["plain_text"] != found["margin"]["other_text"]

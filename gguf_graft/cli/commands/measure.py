@@ -73,7 +73,7 @@ def identity(
     *,
     saver: Saver,
 ) -> None:
-    """Check that drafting changes no token: plain, plain again, then drafted.
+    """Check that neither drafting nor a cached start changes a token.
 
     Example: graft identity merged.gguf --draft 1-7 --prompts 100
     """

@@ -10,6 +10,7 @@ from gguf_graft.cli import output
 if TYPE_CHECKING:
     from gguf_graft.measure.bindings.bits import BitDifference
     from gguf_graft.measure.identity.comparison import Comparison, Difference
+    from gguf_graft.measure.identity.resuming import Resumption
     from gguf_graft.measure.identity.saved_runs import SaveReport
     from gguf_graft.measure.probe.depth import DepthResult, DepthTiming
     from gguf_graft.measure.probe.speed import PromptResult, Timing
@@ -50,6 +51,8 @@ def show_identity(report: graft.IdentityReport) -> None:
     _show_comparisons([report.control, *report.drafted])
     if report.first_difference:
         _show_difference(report.first_difference)
+    for run in report.resumed:
+        output.line(f"Resumed against cold, {run.name}: {_resumption(run)}.")
     if report.passed:
         output.line("Identical: drafting changed no token.")
 
@@ -106,6 +109,17 @@ def _show_comparisons(runs: list[Comparison]) -> None:
         counts = [run.identical, len(run.differences), len(run.empty), run.drafts.drafted]
         rows.append([run.name, *counts, percent(run.acceptance)])
     output.table(rows, "<>>>>>")
+
+
+def _resumption(run: Resumption) -> str:
+    if not run.reused_tokens:
+        return "not checked, since nothing was reused"
+    total = run.identical + len(run.differences)
+    text = f"{run.identical} of {total} identical, with {run.reused_tokens} tokens reused"
+    for first in run.differences[:1]:
+        what = "other text" if first.text_differs else "the same text"
+        text += f"; {first.case} differs from token {first.position + 1} on, with {what}"
+    return text
 
 
 def _show_difference(found: Difference) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import zip_longest
 from typing import Any
 
 from gguf_graft.errors import ServerError
@@ -51,6 +52,25 @@ class Chat:
     def streamed(self, talk: Talk, **options: object) -> Completion:
         return complete(self.client, self._request(talk, options | STREAMED))
 
+    def scored(self, talk: Talk, **options: object) -> tuple[Completion, list[object]]:
+        """A whole reply, and the probabilities at each token if the server gives them."""
+        request = self._request(talk, {"logprobs": True, "top_logprobs": 5, **options})
+        try:
+            with if_offered():
+                reply = self.client.post(PATH, request, "choices")
+        except NotApplicable:
+            return self.whole(talk, **options), []
+        try:
+            choice = reply["choices"][0]
+            counts = {name: dict(reply.get(name) or {}) for name in ("usage", "timings")}
+            content = str(choice["message"].get("content") or "")
+            answer = Completion(content, usage=counts["usage"], timings=counts["timings"])
+            answer.reasoning = str(choice["message"].get("reasoning_content") or "")
+            answer.finish_reason = choice.get("finish_reason")
+            return answer, list((choice.get("logprobs") or {}).get("content") or [])
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise Failed(f"the reply is not in OpenAI's form: {quoted(str(reply))}") from None
+
     def events(self, talk: Talk, **options: object) -> Generator[dict[str, Any], None, None]:
         return self.client.stream(PATH, self._request(talk, options | STREAMED))
 
@@ -97,3 +117,11 @@ def require_equal(what: str, expected: str, found: str) -> None:
             f"{what} differs at character {at + 1}: "
             f"{quoted(found[at:], 30)}, not {quoted(expected[at:], 30)}"
         )
+
+
+def require_same_scores(what: str, expected: Sequence[object], found: Sequence[object]) -> str:
+    """Rounding shows in the probabilities long before it changes a word."""
+    for number, (ours, theirs) in enumerate(zip_longest(expected, found), 1):
+        if ours != theirs:
+            raise Failed(f"{what} has the same text, but other probabilities at token {number}")
+    return " and probabilities" if expected else ""

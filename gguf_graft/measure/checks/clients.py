@@ -5,7 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 
-from gguf_graft.measure.checks.chat import Chat, Failed, quoted, require_equal, shared_start
+from gguf_graft.measure.checks.chat import (
+    Chat,
+    Failed,
+    quoted,
+    require_equal,
+    require_same_scores,
+    shared_start,
+)
 from gguf_graft.measure.checks.protocol import QUESTION
 from gguf_graft.measure.prompts import questions
 
@@ -32,7 +39,7 @@ def concurrent_clients(chat: Chat) -> str:
 
 
 def hang_up(chat: Chat) -> str:
-    before = chat.whole(QUESTION).text
+    before, scores = chat.scored(QUESTION)
     abandon(chat)
     first = written = _in_progress(chat)
     deadline = time.monotonic() + _WATCH_SECONDS
@@ -43,9 +50,12 @@ def hang_up(chat: Chat) -> str:
         written = _in_progress(chat)
     if written:
         raise Failed(f"the server was still busy {_WATCH_SECONDS} s after the client had left")
-    require_equal("the next client's reply", before, chat.whole(QUESTION).text)
+    after, later_scores = chat.scored(QUESTION)
+    require_equal("the next client's reply", before.text, after.text)
+    alone = chat.properties.get("total_slots") == 1
+    also = require_same_scores("the next client's reply", scores, later_scores) if alone else ""
     stopped = "" if written is None else "the server stopped writing, and "
-    return f"{stopped}the next client got its usual reply"
+    return f"{stopped}the next client got its usual reply{also}"
 
 
 def abandon(chat: Chat) -> None:

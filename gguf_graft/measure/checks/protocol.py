@@ -10,6 +10,7 @@ from gguf_graft.measure.checks.chat import (
     if_offered,
     quoted,
     require_equal,
+    require_same_scores,
 )
 from gguf_graft.measure.completions import Completion, assistant, user
 from gguf_graft.measure.prompts import PROBE_PROMPTS
@@ -136,14 +137,16 @@ def seeded_repeats(chat: Chat) -> str:
 def resumed_equals_cold(chat: Chat) -> str:
     opening = chat.whole(QUESTION, cache_prompt=True).text
     talk = [user(QUESTION), assistant(opening), user("Explain it again, with an example.")]
-    resumed, cold = chat.whole(talk, cache_prompt=True), chat.whole(talk)
+    resumed, resumed_scores = chat.scored(talk, cache_prompt=True)
+    cold, cold_scores = chat.scored(talk)
     if not resumed.cached_tokens:
         raise NotApplicable("the server reports no reuse of the earlier turn")
     if cold.cached_tokens:
         raise NotApplicable("the server cannot be asked for a cold start")
     reused = f"{resumed.cached_tokens} reused tokens"
     require_equal(f"the reply after {reused}", cold.text, resumed.text)
-    return f"the same {len(cold.text)} characters after {reused} as after none"
+    also = require_same_scores(f"the reply after {reused}", cold_scores, resumed_scores)
+    return f"the same {len(cold.text)} characters{also} after {reused} as after none"
 
 
 def _call(how: str, answer: Completion) -> dict[str, str]:

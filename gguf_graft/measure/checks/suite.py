@@ -42,7 +42,7 @@ _SOAK = {
 _MODEL_HINT = "The model may be too weak for this: try it with --draft 0 and --cache-type f16."
 _HINTS = {
     **dict.fromkeys(("multi-turn", "copy", "key", "image", "tools"), _MODEL_HINT),
-    "resume": "Reuse changes batch shapes, and so rounding. `-- --no-cache-prompt` turns it off.",
+    "resume": "Only graft's own build, in the invariant mode, resumes to the bits of a cold start.",
     "thinking": "Serve with --jinja and a --reasoning-format other than none.",
     "soak-memory": "llama-server keeps old prompts up to `--cache-ram`; past that, it is a leak.",
     "soak-speed": "Look for heat, swapping, or something else that uses the machine.",

@@ -1,1 +1,1 @@
-"""Whether drafting changes a token."""
+"""Whether drafting, or a cached start, changes a token."""

@@ -1,7 +1,7 @@
 """Does drafting change a single token? Plain, plain again as a control, then drafted."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gguf_graft.engine.builds import Build
@@ -9,6 +9,7 @@ from gguf_graft.errors import GraftError, InputError
 from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.measure.bindings.library import Margin, replay_margin
 from gguf_graft.measure.drafting import Drafts, Reply
+from gguf_graft.measure.identity.resuming import Resumption, compare_resumed
 from gguf_graft.measure.transcripts import Case, check_size, has_answer, make_cases, record
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Figure
@@ -64,6 +65,7 @@ class IdentityReport:
     drafted: list[Comparison]
     first_difference: Difference | None
     format_version: int = REPORT_VERSION
+    resumed: list[Resumption] = field(default_factory=list)
 
     def figures(self) -> list[Figure]:
         found = [Figure("replies compared", self.cases)]
@@ -71,7 +73,7 @@ class IdentityReport:
             found.append(Figure(f"identical, {run.name}", run.identical))
             if run.acceptance is not None:
                 found.append(Figure(f"acceptance, {run.name}", 100 * run.acceptance, "%"))
-        return found
+        return found + [Figure(f"identical, {r.name} resumed", r.identical) for r in self.resumed]
 
 
 def check_identity(
@@ -83,24 +85,32 @@ def check_identity(
     tokens: int = DEFAULT_TOKENS,
     observer: Observer = SILENT,
 ) -> IdentityReport:
-    """Compare token ids for each draft length in `drafts`. Every run gets a fresh server."""
+    """Compare token ids for each draft length in `drafts`. Every run gets a fresh server.
+
+    The control and the longest draft also compare resumed conversations with cold ones.
+    """
     check_size(prompts, tokens)
     variants = draft_variants(settings, drafts)
+    longest = max(variants, key=lambda length: length or 0)
+    resumed: list[Resumption] = []
 
-    def served(chosen: ServeSettings, label: str) -> list[Reply]:
+    def served(chosen: ServeSettings, name: str, resumes: bool) -> list[Reply]:
         with start_server(chosen, build) as server:
-            return record(server.client, cases, label, observer)
+            replies = record(server.client, cases, f"Identity, {name}", observer)
+            if resumes:
+                resumed.append(compare_resumed(server.client, cases, name, observer))
+            return replies
 
     with start_server(settings.plain(), build) as server:
         cases = make_cases(server.client, prompts, tokens)
         plain = record(server.client, cases, "Identity, plain", observer)
-    control = served(settings.plain(), "Identity, control")
+    control = served(settings.plain(), "control", True)
     drafted: dict[int | None, list[Reply]] = {
-        length: served(variant, f"Identity, draft {length or 'as chosen'}")
+        length: served(variant, _name(length), length == longest)
         for length, variant in variants.items()
     }
     replay = partial(replay_margin, settings, build)
-    return judge(cases, plain, control, drafted, replay, Setup.of(settings, build))
+    return judge(cases, plain, control, drafted, replay, Setup.of(settings, build), resumed)
 
 
 def draft_variants(
@@ -122,12 +132,12 @@ def judge(
     drafted: Mapping[int | None, Sequence[Reply]],
     replay: Replay,
     setup: Setup | None = None,
+    resumed: Sequence[Resumption] = (),
 ) -> IdentityReport:
     """The verdict on recorded runs. `drafted` is keyed by draft length, None if unknown."""
     repeat = compare("control", 0, cases, plain, control)
     runs = [
-        compare(f"draft {length}" if length else "drafted", length, cases, plain, replies)
-        for length, replies in drafted.items()
+        compare(_name(length), length, cases, plain, replies) for length, replies in drafted.items()
     ]
     failures = control_failures(repeat)
     if repeat.drafts.drafted or any(reply.drafts.drafted for reply in plain):
@@ -145,6 +155,7 @@ def judge(
         # Lookup alone, which has the length 0, has no head that could be dead.
         if (failure := run.drafts.failure()) and (run.draft != 0 or not run.drafts.drafted):
             failures.append(replace(failure, message=f"{run.name}: {failure.message}"))
+    failures += [failure for run in resumed for failure in run.failures()]
 
     first = next((found for run in (repeat, *runs) for found in run.differences), None)
     if first:
@@ -166,6 +177,7 @@ def judge(
         control=repeat,
         drafted=runs,
         first_difference=first,
+        resumed=list(resumed),
     )
 
 
@@ -197,6 +209,10 @@ def control_failures(control: Comparison) -> list[Finding]:
         hint = "Nothing can be said about drafting. Use one slot (-np 1) and no other clients."
         failures.append(failed("unrepeatable", message, hint))
     return failures
+
+
+def _name(length: int | None) -> str:
+    return f"draft {length}" if length else "drafted"
 
 
 def _empty_output(run: Comparison) -> list[Finding]:

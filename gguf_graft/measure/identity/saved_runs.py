@@ -18,6 +18,7 @@ from gguf_graft.measure.identity.comparison import (
     control_failures,
     judge,
 )
+from gguf_graft.measure.identity.resuming import compare_resumed
 from gguf_graft.measure.transcripts import Case, check_size, make_cases, record
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import Client
@@ -114,10 +115,12 @@ def compare_run(
         return replay_margin(settings, build, prompt, shared, a, b)
 
     replies = record(client, saved.cases, "Identity", observer)
+    name = "drafted" if _drafted(replies) else "plain"
+    resumed = [compare_resumed(client, saved.cases, name, observer)]
     if _drafted(saved.replies) and not _drafted(replies):
         control = record(client, saved.cases, "Identity, control", observer)
-        return judge(saved.cases, replies, control, {None: saved.replies}, replay)
-    return judge(saved.cases, saved.replies, saved.control, {None: replies}, replay)
+        return judge(saved.cases, replies, control, {None: saved.replies}, replay, None, resumed)
+    return judge(saved.cases, saved.replies, saved.control, {None: replies}, replay, None, resumed)
 
 
 def _model_path(client: Client) -> str:

@@ -1,0 +1,43 @@
+from dataclasses import replace
+
+import pytest
+
+from gguf_graft import assets
+from gguf_graft.serving.promise import voided_by
+from gguf_graft.serving.settings import serve_settings
+
+SETTINGS = serve_settings(assets.SAPLING_DONOR)
+
+
+def causes(arguments: str = "", **changes) -> list[str]:
+    lines = voided_by(replace(SETTINGS, server_args=tuple(arguments.split()), **changes))
+    return [line.removeprefix("With ").partition(",")[0] for line in lines]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("-np 1 -kvu --cache-reuse 0 -ub 64 --spec-draft-n-max 31", []),
+        ("--context-shift --no-context-shift", []),
+        ("-np 4 -kvu", ["--parallel 4", "--kv-unified"]),
+        ("-np -1 -kvu -no-kvu", ["--parallel -1"]),
+        ("--cache_reuse 256 --context-shift", ["--cache-reuse", "--context-shift"]),
+        ("-fa off --spec-synth-len 2", ["--flash-attn off", "simulated acceptance"]),
+        ("--spec-draft-sampling probabilistic", ["--spec-draft-sampling probabilistic"]),
+        ("--spec-draft-n-max 32", ["--spec-draft-n-max above 31"]),
+        ("--spec-default", ["--spec-ngram-mod-n-max above 31"]),
+        ("--spec-type draft-mtp,ngram-simple", ["--spec-ngram-simple-size-m above 31"]),
+        ("--spec-type ngram-simple --spec-ngram-simple-size-m 16", []),
+        ("--spec-default --spec-auto", []),
+    ],
+)
+def test_each_argument_that_voids_the_promise_gets_a_line(arguments, expected):
+    assert causes(arguments) == expected
+
+
+def test_so_do_the_mode_and_the_environment(monkeypatch):
+    assert causes(invariant=False) == ["--no-invariant"]
+    monkeypatch.setenv("LLAMA_ARG_CONTEXT_SHIFT", "1")
+    monkeypatch.setenv("LLAMA_NO_PROMPT_GRID", "1")
+    assert causes() == ["LLAMA_NO_PROMPT_GRID=1", "--context-shift"]
+    assert causes("--no-context-shift") == ["LLAMA_NO_PROMPT_GRID=1"]
