@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
@@ -19,6 +20,7 @@ from gguf_graft.cli.commands import (
     files,
     heads,
     measure,
+    models,
     quality,
     recipes,
     release,
@@ -26,6 +28,7 @@ from gguf_graft.cli.commands import (
     train,
     upkeep,
 )
+from gguf_graft.cli.commands import run as running
 from gguf_graft.cli.interrupts import EXIT_INTERRUPTED
 from gguf_graft.errors import CheckFailed, GraftError
 
@@ -35,12 +38,14 @@ EXIT_BROKEN_PIPE = 141
 
 _CONTEXT: dict[str, Any] = {"help_option_names": ["-h", "--help"]}
 _PANELS: dict[str, list[Any]] = {
-    "Graft a head": [heads.extract, heads.merge, heads.strip, train.train],
+    "Start here": [running.run, serve.serve, heads.merge, train.train],
+    "Your models": [models.pull, models.list_, models.rm],
     "Examine and change any GGUF": [
-        *(files.inspect, files.diff, files.edit, files.repack, convert.convert)
+        *(files.inspect, files.diff, files.edit, files.repack, convert.convert),
+        *(heads.extract, heads.strip),
     ],
-    "Build and serve": [
-        *(build.build_fork, serve.serve, serve.worker, demo.demo),
+    "Build and tune": [
+        *(build.build_fork, serve.worker, demo.demo),
         *(upkeep.fit, upkeep.tune, upkeep.doctor, upkeep.builds),
     ],
     "Measure": [measure.probe, measure.identity, measure.numerics, upkeep.check],
@@ -49,6 +54,7 @@ _PANELS: dict[str, list[Any]] = {
         *(release.report, release.pack),
     ],
 }
+_NAMES: dict[Any, str] = {quality.evaluate: "eval", models.list_: "list"}
 
 
 def _print_version(wanted: bool) -> None:
@@ -66,6 +72,8 @@ def _root(
 ) -> None:
     """GGUF surgery: graft a multi-token-prediction head onto a model, serve it, prove the result.
 
+    `graft help COMMAND` shows a command's options.
+
     Exit codes: 0 done, 1 a check failed, 2 bad input or usage, 130 interrupted.
     """
     if context.invoked_subcommand is None:
@@ -75,16 +83,14 @@ def _root(
 def build_app() -> typer.Typer:
     """The application. Command modules import what they need only when a command runs."""
     app = typer.Typer(
-        add_completion=False,
         pretty_exceptions_enable=False,
         context_settings=_CONTEXT,
     )
     app.callback(invoke_without_command=True)(_root)
     for panel, listed in _PANELS.items():
         for command in listed:
-            name = "eval" if command is quality.evaluate else None
-            app.command(name, rich_help_panel=panel)(command)
-    app.add_typer(recipes.group(), name="recipe", rich_help_panel="Publish")
+            app.command(_NAMES.get(command), rich_help_panel=panel)(command)
+    app.add_typer(recipes.group(), name="recipe", rich_help_panel="Your models")
     return app
 
 
@@ -101,8 +107,9 @@ def commands(root: Any = None, path: str = "graft") -> Iterator[tuple[str, Any]]
 
 def run(argv: Sequence[str]) -> int:
     """Run one command and return its exit code."""
-    args = list(argv)
-    as_json = "--json" in (args[: args.index("--")] if "--" in args else args)
+    args = [*argv[1:], "--help"] if argv and argv[0] == "help" else list(argv)
+    own = args[: args.index("--")] if "--" in args else args
+    as_json = "--json" in own
     output.begin(args)
 
     def fail(code: int, kind: str, message: str, hint: str = "") -> int:
@@ -122,9 +129,13 @@ def run(argv: Sequence[str]) -> int:
         context = getattr(error, "ctx", None)
         hint = f"See `{context.command_path if context else 'graft'} --help`."
         names = [parameter.name for parameter in context.command.params] if context else []
-        if hasattr(error, "option_name") and "server_args" in names:
+        message, is_option = error.format_message(), hasattr(error, "option_name")
+        glued = [word for word in own if re.fullmatch("-c[a-z]+", word)]
+        if glued:  # the parser reads -ctk as -c tk
+            message, is_option = f"No such option: {glued[0]}", True
+        if is_option and {"server_args", "words"} & set(names):
             hint = f"Put llama-server's own options after `--`, as in `-- -ub 64`. {hint}"
-        return fail(EXIT_BAD_INPUT, "UsageError", error.format_message(), hint)
+        return fail(EXIT_BAD_INPUT, "UsageError", message, hint)
     except (KeyboardInterrupt, typer.Abort):
         code = EXIT_INTERRUPTED
     except SystemExit as stop:

@@ -1,4 +1,4 @@
-"""The options shared by the commands that run a model."""
+"""The arguments and options that commands share, and how a model's name is resolved."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any, get_type_hints
 
 import typer
 
+from gguf_graft.cli.output import INPUT_HELP
 from gguf_graft.cli.saving import Saver
+from gguf_graft.cli.watch import watching
 from gguf_graft.errors import InputError
 from gguf_graft.workflows.options import Launch
 
@@ -34,14 +37,47 @@ def memory_size(text: str) -> int:
     return int(float(found[1]) * (1 << (30 if unit == "g" else 20)))
 
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file.")]
-Target = Annotated[
-    str, typer.Argument(metavar="MODEL|URL", help="A GGUF file, or a running server.")
-]
+def located(name: str, *, folders: bool = False) -> str:
+    """Where to read the model called `name`, by ranges. `folders` admits a checkpoint."""
+    from gguf_graft.workflows.naming import locate
+
+    with watching() as watcher:
+        return locate(name, watcher, folders=folders)
+
+
+def fetched(name: str) -> str:
+    """The path of the model called `name`, whole. `Launch.settings` does this by itself."""
+    from gguf_graft.workflows.naming import fetch
+
+    with watching() as watcher:
+        return fetch(name, watcher)
+
+
+def model_names(incomplete: str) -> list[str]:
+    """For a shell's completion. It lists files by itself, but only where no name matches."""
+    from gguf_graft.recipe.catalog import shipped_recipes
+    from gguf_graft.workflows.pulled import list_models
+
+    known = {*shipped_recipes(), *(model.name for model in list_models())}
+    names = {name for name in known if name.startswith(incomplete)}
+    files = (path.name for path in Path().iterdir() if path.suffix == ".gguf" or path.is_dir())
+    names |= {name for name in files if names and name.startswith(incomplete)}
+    return sorted(name for name in names if re.fullmatch(r"\w[\w.+-]*", name))
+
+
+def model_argument(metavar: str, text: str = "") -> Any:
+    """`text` says what the model is for."""
+    told = f"{text} {INPUT_HELP}".strip()
+    return typer.Argument(metavar=metavar, help=told, autocompletion=model_names)
+
+
+Model = Annotated[str, model_argument("MODEL")]
+Target = Annotated[str, model_argument("MODEL|URL", "A running server, or a model.")]
 ServedCtx = Annotated[
     int | None,
     typer.Option(
         "--ctx",
+        "-c",
         metavar="N",
         parser=token_count,
         envvar="CONTEXT",
@@ -68,6 +104,15 @@ ServedModel = Annotated[
     typer.Option("--model", metavar="NAME", help="With a URL that serves several: which."),
 ]
 Tokens = Annotated[int, typer.Option(metavar="N", help="The longest reply.")]
+NoFit = Annotated[
+    bool, typer.Option("--no-fit", help="Neither choose the context nor check the memory.")
+]
+Think = Annotated[
+    bool | None,
+    typer.Option(
+        "--think/--no-think", help="Think before replying. By default, as the model does."
+    ),
+]
 
 
 def _option(kind: Any, metavar: str, text: str, **more: Any) -> object:
@@ -87,7 +132,7 @@ _LAUNCH: dict[str, object] = {
         str, "FILE", "Draft with this sidecar head, DFlash or EAGLE-3 drafter, or small model."
     ),
     "lookup": _option(int, "N", "Also draft N tokens by n-gram lookup."),
-    "mmproj": _option(str, "FILE", "The projector, to take images."),
+    "mmproj": _option(str, "FILE", "The projector, to take images; `auto` for the recipe's."),
     "cache_type": _option(str, "TYPE", "f16, q8_0 or q4_0, for both caches."),
     "recipe": _option(
         str,

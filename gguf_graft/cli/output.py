@@ -17,9 +17,9 @@ from gguf_graft.format.plain import UNPRINTABLE, jsonable, spelled
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 ForceOption = Annotated[bool, typer.Option("--force", help="Replace an existing output.")]
-INPUT_HELP = "A path, an hf:// address, a URL, or any one shard."
+INPUT_HELP = "A path, a recipe, hf://OWNER/REPO:QUANT, a link, or a name from `graft list`."
 
-_SEVERAL_LINES = ("BuildError", "CheckFailed", "ServerError")
+_SEVERAL_LINES = ("Ambiguous", "BuildError", "CheckFailed", "ServerError")
 _LOG_INTERVAL = 10.0
 
 Report = TypeVar("Report")
@@ -45,6 +45,16 @@ def command_line() -> list[str]:
 def safe(text: object) -> str:
     """`text` on one line, with everything that a terminal would act on spelled out."""
     return UNPRINTABLE.sub(spelled, str(text))
+
+
+def inert(text: str) -> str:
+    """The same, but with its line breaks and tabs."""
+    return UNPRINTABLE.sub(lambda found: found[0] if found[0] in "\n\t" else spelled(found), text)
+
+
+def text(piece: str) -> None:
+    """Print a part of a result, such as a model's reply, and add nothing."""
+    print(inert(piece), end="", flush=True)
 
 
 def line(text: object = "") -> None:
@@ -134,7 +144,9 @@ def progress(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, i
                 amounts = (size(done), size(total)) if in_bytes else (done, total)
                 text = "{}: {} of {}".format(label, *amounts)
                 if first < done < total:
-                    text += f", {duration((last - began) * (total - done) / (done - first))} left"
+                    rate = (done - first) / (last - began)
+                    text += f", {size(rate)}/s" * in_bytes
+                    text += f", {duration((total - done) / rate)} left"
                 note(text)
 
         yield log

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from gguf_graft.cli import output
 from gguf_graft.progress import Observer
 
+_MEGABYTES = " (MB)"  # ends the labels of `in_megabytes`
+
 
 class Watcher(Observer):
     """One bar at a time; a step of unknown length is one line."""
@@ -23,10 +25,12 @@ class Watcher(Observer):
         if total is None:
             self.note(f"{label}...")
             return
+        unit = 10**6 if label.endswith(_MEGABYTES) else 1
         if self._update is None or label != self._label:
             self.clear()
-            self._label, self._update = label, self._bar.enter_context(output.progress(label))
-        self._update(done, total)
+            bar = output.progress(label.removesuffix(_MEGABYTES), in_bytes=unit > 1)
+            self._label, self._update = label, self._bar.enter_context(bar)
+        self._update(done * unit, total * unit)
 
     def clear(self) -> None:
         self._bar.close()

@@ -10,6 +10,8 @@ from pydantic import AfterValidator, ConfigDict, Field, TypeAdapter, WrapValidat
 RECIPE_VERSION = 1
 CONVERTING_VERSION = 2
 """Adds checkpoints and the convert step. Other recipes stay at 1, which every graft reads."""
+CHAT_VERSION = 3
+"""Adds match_keys, projector, no_thinking and serve.min_p."""
 
 CacheType = Literal["f16", "q8_0", "q4_0"]
 
@@ -170,6 +172,18 @@ class Serving(_Table):
     top_p: float | None = None
     top_k: int | None = None
     reasoning_effort: str | None = None
+    min_p: float | None = None
+
+
+@dataclass(frozen=True)
+class NoThinking(_Table):
+    """The sampling that replaces `serve`'s while thinking is off, under the API's names."""
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
 
 
 @dataclass(frozen=True)
@@ -187,6 +201,11 @@ class Recipe(_Table):
     """What each step's output must be."""
     serve: Serving = Serving()
     checkpoints: dict[str, RecipeCheckpoint] = field(default_factory=dict)
+    match_keys: list[str] = field(default_factory=list)
+    """Keys that the model must have as well, whatever their values."""
+    projector: str | None = None
+    """The location of the projector that `--mmproj auto` takes."""
+    no_thinking: NoThinking | None = None
 
     def __post_init__(self) -> None:
         converts = any(isinstance(step, Convert) for step in self.steps.values())
@@ -214,6 +233,11 @@ class Recipe(_Table):
         for name in self.expected if self.steps else ():
             if name not in known - set(self.inputs):
                 raise ValueError(f"expected.{name}: no step of that name writes a file")
+
+    @property
+    def needs_chat_version(self) -> bool:
+        has_more = self.match_keys or self.projector or self.no_thinking
+        return bool(has_more) or self.serve.min_p is not None
 
     def pin(self, name: str) -> Fingerprint | None:
         """The size and hash that the input or step called `name` must have, if they are given."""

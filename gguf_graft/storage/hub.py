@@ -16,7 +16,7 @@ from gguf_graft.storage.http import HttpSource, display
 from gguf_graft.storage.source import LocalSource, NotFound, Source, TransferError
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_FORMS = "Name a file: hf://OWNER/REPO[@REVISION]/FILE.gguf, or the link to its page."
+_FORMS = "Name a file: hf://OWNER/REPO:QUANT, hf://OWNER/REPO[@REVISION]/FILE.gguf, or its link."
 
 
 @dataclass(frozen=True)
@@ -64,13 +64,16 @@ def parse_place(address: str) -> HubFile | None:
     return HubFile(uri.id, file, uri.revision or "main", uri.type)
 
 
+def is_folder(address: str, place: HubFile) -> bool:
+    """Whether `place`, which `address` names, is a repository or a folder in one."""
+    is_tree = re.match(r"(?!hf:)(?!.*/(blob|resolve|raw)/)[^?]*$", address)
+    return bool(address.endswith("/") or is_tree or not place.file)
+
+
 def parse_address(address: str) -> HubFile | None:
-    """The same, where it must be a file."""
+    """The Hub's file that `address` names. None for any other server."""
     found = parse_place(address)
-    is_folder = address.endswith("/") or re.match(
-        r"(?!hf:)(?!.*/(blob|resolve|raw)/)[^?]*$", address
-    )
-    if found and (is_folder or not found.file):
+    if found and is_folder(address, found):
         raise InputError(f"{display(address)} does not name a file on the Hub", _FORMS)
     return found
 

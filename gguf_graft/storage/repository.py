@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from huggingface_hub import HfApi, constants, errors, hf_hub_download
+from huggingface_hub import HfApi, constants, errors, hf_hub_download, scan_cache_dir
 from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils.tqdm import tqdm
@@ -30,11 +30,8 @@ _SMALL = 1 << 20  # a file that is not worth resuming
 Result = TypeVar("Result")
 
 
-def list_beside(file: HubFile) -> tuple[HubFile, dict[str, int]]:
-    """`file` at the commit that its revision names, and the sizes of all files under its folder.
-
-    If the Hub cannot be reached but the cache has `file`, they are the files that the cache has.
-    """
+def list_folder(file: HubFile) -> tuple[HubFile, dict[str, int]]:
+    """`file` at the commit that its revision names, and the sizes of all files under its folder."""
     folder = posixpath.dirname(file.file)
 
     def ask() -> tuple[str | None, dict[str, int]]:
@@ -49,18 +46,53 @@ def list_beside(file: HubFile) -> tuple[HubFile, dict[str, int]]:
             if isinstance(entry, RepoFile)
         }
 
+    commit, sizes = _patiently(file, ask)
+    return replace(file, revision=commit or file.revision), sizes
+
+
+def list_beside(file: HubFile) -> tuple[HubFile, dict[str, int]]:
+    """The same, for a small `file`, which is fetched.
+
+    If the Hub cannot be reached but the cache has `file`, they are the files that the cache has.
+    """
     try:
-        commit, sizes = _patiently(file, ask)
+        pinned, sizes = list_folder(file)
         if posixpath.basename(file.file) in sizes:
             # Asked for by a branch's name, the cache learns its commit, for a run offline.
             download({file: 0}, lambda done, total: None)
     except TransferError:
         if not (held := file.in_cache()):
             raise
-        commit = held.parents[file.file.count("/")].name
+        pinned = replace(file, revision=held.parents[file.file.count("/")].name)
         paths = filter(Path.is_file, held.parent.rglob("*"))
         sizes = {path.relative_to(held.parent).as_posix(): path.stat().st_size for path in paths}
-    return replace(file, revision=commit or file.revision), sizes
+    return pinned, sizes
+
+
+def check_access(file: HubFile) -> None:
+    """Say at once why the Hub would not give `file`, unless the cache has it."""
+    if not file.in_cache():
+        _patiently(file, partial(HfApi().get_hf_file_metadata, url=file.url()))
+
+
+def cached_files() -> Iterator[tuple[HubFile, frozenset[str], Path]]:
+    """Each file in the cache: at its commit, the branches and tags that name that, and its path."""
+    with suppress(errors.CacheNotFound):
+        for repo in scan_cache_dir(constants.HF_HUB_CACHE).repos:
+            for revision in repo.revisions:
+                for path in (file.file_path for file in revision.files):
+                    name = path.relative_to(revision.snapshot_path).as_posix()
+                    file = HubFile(repo.repo_id, name, revision.commit_hash, repo.repo_type)
+                    yield file, revision.refs, path
+
+
+def remove_cached(paths: Collection[Path]) -> int:
+    """Take these out of the cache, and give the bytes freed. Those that others share are kept."""
+    cache = scan_cache_dir(constants.HF_HUB_CACHE)
+    files = (file for repo in cache.repos for each in repo.revisions for file in each.files)
+    removal = cache.delete_files(*(file for file in files if file.file_path in paths))
+    removal.execute()
+    return removal.expected_freed_size
 
 
 def download(sizes: dict[HubFile, int], progress: Progress) -> list[Path]:

@@ -5,18 +5,31 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Literal
 
+from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.format import ollama
-from gguf_graft.format.fields import Scalar
+from gguf_graft.format.fields import Field, Scalar
 from gguf_graft.format.heads import HeadState
+from gguf_graft.format.types import FILE_TYPE_KEY, FILE_TYPES
 from gguf_graft.storage import Location, Model, Tensor, open_model
 from gguf_graft.surgery import draft_vocabulary, health, provenance, rotation, stock
 from gguf_graft.surgery.head import EMBED_TOKENS, SHARED_HEAD, head_tensors
 from gguf_graft.surgery.keys import KeySummary
 
 _TRAINING_DEPTH = 8
+# llama.cpp's names for the values of `general.file_type`. A test holds them to the gguf package's.
+_MIXES = (
+    "F32 F16 Q4_0 Q4_1 - - - Q8_0 Q5_0 Q5_1 Q2_K Q3_K_S Q3_K_M Q3_K_L Q4_K_S Q4_K_M Q5_K_S Q5_K_M "
+    "Q6_K IQ2_XXS IQ2_XS Q2_K_S IQ3_XS IQ3_XXS IQ1_S IQ4_NL IQ3_S IQ3_M IQ2_S IQ2_M IQ4_XS IQ1_M "
+    "BF16 - - - TQ1_0 TQ2_0 MXFP4_MOE NVFP4 Q1_0"
+)
+_QUANTS: dict[int | None, str] = {
+    **{number: name for number, name in enumerate(_MIXES.split()) if name != "-"},
+    **{number: name for name, number in FILE_TYPES.items()},
+}
 _NOT_SHOWN = (
     *(provenance.TOKEN_CHECKSUMS, provenance.TRAINING),
     *(provenance.TRUNK_LAYOUT, provenance.TRUNK_KEYS, provenance.TYPES),
@@ -86,6 +99,8 @@ class InspectReport:
     findings: Sequence[Finding]
     needs_fork: Sequence[str] = ()  # what stock llama.cpp cannot run in it; empty if nothing
     training: Mapping[str, object] | None = None  # as `graft train` recorded it
+    context_length: int | None = None
+    quant: str | None = None  # as the file states it, such as Q4_K_M
 
 
 def _types(model: Model) -> list[TypeSummary]:
@@ -181,4 +196,17 @@ def inspect(model: Location, *, tensors: bool = False) -> InspectReport:
         ],
         needs_fork=[need.code for need in needs],
         training=training,
+        context_length=found.metadata.integer(found.key("context_length")),
+        quant=_QUANTS.get(found.metadata.integer(FILE_TYPE_KEY)),
     )
+
+
+def read_key(model: Location, key: str) -> Field:
+    """One key, whole."""
+    found = open_model(model)
+    if key not in found.metadata:
+        near = [name for name in found.metadata if key.lower() in name.lower()][:3]
+        near = near or get_close_matches(key, found.metadata)
+        hint = f"Did you mean {' or '.join(near)}?" if near else "--keys lists them."
+        raise InputError(f"{found.label} has no key {key}", hint)
+    return found.metadata[key]

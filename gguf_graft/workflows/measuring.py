@@ -20,20 +20,11 @@ from gguf_graft.results.subject import Subject
 from gguf_graft.serving.tunings import untuned
 from gguf_graft.workflows.checking import check_model
 from gguf_graft.workflows.launch import plan_serving
+from gguf_graft.workflows.naming import url_of
 from gguf_graft.workflows.options import Launch, refuse
 
 Described = Callable[[], Subject]
 """What was measured. Saying so hashes the model, so it waits until a result is saved."""
-
-
-def url_of(target: str) -> str | None:
-    """`target` as a server's address, if it is one. `host:port` will do."""
-    if target.partition("?")[0].lower().endswith(".gguf"):
-        return None
-    if target.startswith(("http://", "https://")):
-        return target
-    host, _, port = target.partition("/")[0].rpartition(":")
-    return f"http://{target}" if host and port.isdecimal() and not Path(target).exists() else None
 
 
 @dataclass(frozen=True)

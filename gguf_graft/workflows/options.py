@@ -30,11 +30,20 @@ class Launch:
     stock: bool = False
 
     def settings(self, model: str, observer: Observer, **more: Any) -> ServeSettings:
+        """Files go by any name, and are fetched, unless `opened` is there to take headers."""
         from gguf_graft.serving.rpc import find_workers
         from gguf_graft.serving.settings import serve_settings
+        from gguf_graft.workflows import naming
 
         given = {field.name: getattr(self, field.name) for field in fields(self)[:-2]}
         given |= {"rpc": find_workers(self.rpc or ()), "server_args": self.server_args or ()}
+        given["recipe"] = self.recipe or naming.own_recipe(model)
+        resolve = naming.locate if "opened" in more else naming.fetch
+        model = resolve(model, observer)
+        if self.mmproj == "auto":
+            given["mmproj"] = naming.projector_for(model, given["recipe"])
+        for name in ("draft_model", "mmproj"):
+            given[name] = given[name] and resolve(given[name], observer)
         return serve_settings(model, observer=observer, **given, **more)
 
     def build(self, observer: Observer) -> Build:

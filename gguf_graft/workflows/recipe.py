@@ -113,6 +113,11 @@ class RecipeRun:
         }
         self.space = self._check_outputs(force)
 
+    @property
+    def addresses(self) -> list[str]:
+        """The remote inputs that the rest of the run reads."""
+        return [str(self._inputs[name]) for name in self._needed if is_address(self._inputs[name])]
+
     def steps(self) -> Iterator[StepResult]:
         """Each step as it finishes. One that only led to files that are there is left out."""
         files: dict[str, Location] = {**self._paths}

@@ -7,7 +7,7 @@ import typer
 import gguf_graft as graft
 from gguf_graft.cli import output
 from gguf_graft.cli.commands.files import Output
-from gguf_graft.cli.options import ServerPath
+from gguf_graft.cli.options import ServerPath, located
 from gguf_graft.cli.watch import watching
 
 
@@ -38,6 +38,7 @@ def convert(
     """
     from gguf_graft.engine.builds import open_build
 
+    source = located(source, folders=True)
     build = open_build(server) if server else None
     with watching() as watcher:
         report = graft.convert(source, out, type=kind, build=build, force=force, observer=watcher)

@@ -1,40 +1,62 @@
 """`graft inspect`, `diff`, `edit` and `repack`."""
 
+import sys
 from typing import Annotated
 
 import typer
 
 import gguf_graft as graft
 from gguf_graft.cli import output
+from gguf_graft.cli.options import located, model_argument
 from gguf_graft.cli.render import files as render
 from gguf_graft.errors import InputError
+from gguf_graft.workflows.options import refuse
 
-Input = Annotated[str, typer.Argument(metavar="IN", help=f"The model. {output.INPUT_HELP}")]
+Input = Annotated[str, model_argument("IN")]
 Output = Annotated[str, typer.Argument(metavar="OUT", help="The file to write.")]
 
 
 def inspect(
-    file: Annotated[str, typer.Argument(metavar="FILE", help=f"The model. {output.INPUT_HELP}")],
+    file: Annotated[str, model_argument("FILE")],
     tensors: Annotated[bool, typer.Option("--tensors", help="List every tensor.")] = False,
     keys: Annotated[bool, typer.Option("--keys", help="List every key.")] = False,
+    key: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Print only this key's value, whole.")
+    ] = None,
     as_json: output.JsonOption = False,
 ) -> None:
     """Show a model's architecture, sizes by type, head, rotation and provenance.
 
     Example: graft inspect model.gguf --tensors
     """
-    report = graft.inspect(file, tensors=tensors)
+    if key is not None:
+        refuse("with --key", {"--tensors": tensors, "--keys": keys})
+        _show_key(located(file), key, as_json)
+        return
+    report = graft.inspect(located(file), tensors=tensors)
     if as_json:
         output.print_json(report)
     else:
         render.show_model(report, keys)
 
 
+def _show_key(model: str, key: str, as_json: bool) -> None:
+    from gguf_graft.surgery.inspect import read_key
+
+    field = read_key(model, key)
+    value = field.value
+    if as_json:
+        output.print_json({"key": key, "type": field.type_name, "value": value})
+    elif isinstance(value, str):  # into a file it goes as it is, for --set-file to take back
+        output.text(value + "\n" * sys.stdout.isatty())
+    else:
+        for item in value if isinstance(value, list) else [value]:
+            output.line(item)
+
+
 def diff(
-    a: Annotated[
-        str, typer.Argument(metavar="A", help=f"The model to measure from. {output.INPUT_HELP}")
-    ],
-    b: Annotated[str, typer.Argument(metavar="B", help="The model to compare with it.")],
+    a: Annotated[str, model_argument("A", "The model to measure from.")],
+    b: Annotated[str, model_argument("B", "The model to compare with it.")],
     only: Annotated[
         list[str] | None,
         typer.Option(
@@ -50,6 +72,7 @@ def diff(
     """
     from gguf_graft.host.cache import home
 
+    a, b = located(a), located(b)
     with output.progress("Comparing", in_bytes=True) as progress:
         report = graft.diff(
             a,
@@ -102,6 +125,7 @@ def edit(
 
     Example: graft edit in.gguf out.gguf --set-file tokenizer.chat_template=chat.jinja
     """
+    model = located(model)
     with output.progress("Writing", in_bytes=True) as progress:
         report = graft.edit(
             model,
@@ -135,6 +159,7 @@ def repack(
 
     Example: graft repack bonsai-PTQ1_0.gguf bonsai-Q2_0.gguf --to Q2_0
     """
+    model = located(model)
     with output.progress("Repacking", in_bytes=True) as progress:
         report = graft.repack(model, out, to=to, force=force, progress=progress)
     if as_json:

@@ -7,6 +7,7 @@ import typer
 
 import gguf_graft as graft
 from gguf_graft.cli import output
+from gguf_graft.cli.options import located, model_argument
 
 _DONOR_HELP = "A donor is a GGUF with a head, or Qwen3.5-family safetensors (folder or repository)."
 
@@ -21,9 +22,7 @@ def _blocks(blocks: Sequence[int]) -> str:
 
 
 def extract(
-    donor: Annotated[
-        str, typer.Argument(metavar="DONOR", help=f"{_DONOR_HELP} {output.INPUT_HELP}")
-    ],
+    donor: Annotated[str, model_argument("DONOR", _DONOR_HELP)],
     head: Annotated[str, typer.Argument(metavar="HEAD", help="The file to write.")],
     embed_tokens: Annotated[
         bool | None,
@@ -52,6 +51,7 @@ def extract(
 
     Example: graft extract hf://unsloth/Qwen3.8-27B-GGUF/Qwen3.8-27B-UD-Q4_K_M.gguf head.gguf
     """
+    donor = located(donor, folders=True)
     with output.progress("Extracting", in_bytes=True) as progress:
         report = graft.extract(
             donor,
@@ -76,12 +76,9 @@ def extract(
 
 
 def merge(
-    trunk: Annotated[
-        str, typer.Argument(metavar="TRUNK", help=f"The model to graft onto. {output.INPUT_HELP}")
-    ],
+    trunk: Annotated[str, model_argument("TRUNK", "The model to graft onto.")],
     head: Annotated[
-        str,
-        typer.Argument(metavar="HEAD", help=f"A head file, a sidecar or a donor. {_DONOR_HELP}"),
+        str, model_argument("HEAD", f"A head file, a sidecar or a donor. {_DONOR_HELP}")
     ],
     out: Annotated[str | None, typer.Argument(metavar="OUT", help="The file to write.")] = None,
     embed_tokens: Annotated[
@@ -104,6 +101,7 @@ def merge(
 
     Example: graft merge trunk.gguf head.gguf merged.gguf
     """
+    trunk, head = located(trunk), located(head, folders=True)
     with output.progress("Merging", in_bytes=True) as progress:
         report = graft.merge(
             trunk,
@@ -146,9 +144,7 @@ def _show_merge(report: "graft.MergeReport") -> None:
 
 
 def strip(
-    merged: Annotated[
-        str, typer.Argument(metavar="MERGED", help=f"A model with a head. {output.INPUT_HELP}")
-    ],
+    merged: Annotated[str, model_argument("MERGED", "A model with a head.")],
     out: Annotated[
         str | None,
         typer.Argument(metavar="OUT", help="The file to write. Without it, only verify."),
@@ -167,6 +163,7 @@ def strip(
 
     Example: graft strip merged.gguf --verify
     """
+    merged = located(merged)
     with output.progress("Stripping" if out else "Verifying", in_bytes=True) as progress:
         report = graft.strip(
             merged, out, verify=verify, against=against, force=force, progress=progress

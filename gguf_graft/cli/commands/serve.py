@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import json
+import re
+import shlex
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +22,7 @@ from gguf_graft.workflows.options import Launch
 
 if TYPE_CHECKING:
     from gguf_graft.measure.drafting import Drafts
+    from gguf_graft.serving.server import Server
 
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
 
@@ -48,9 +52,19 @@ def serve(
     no_api_key: Annotated[
         bool, typer.Option("--no-api-key", help="Listen beyond loopback without a key.")
     ] = False,
-    no_fit: Annotated[
-        bool, typer.Option("--no-fit", help="Neither choose the context nor check the memory.")
-    ] = False,
+    gpu_layers: Annotated[
+        str | None,
+        typer.Option("--gpu-layers", "-ngl", metavar="N", help="Layers to keep on the card."),
+    ] = None,
+    parallel: Annotated[
+        int | None,
+        typer.Option("--parallel", "-np", metavar="N", min=1, help="Requests to serve at once."),
+    ] = None,
+    alias: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name in the API.")
+    ] = None,
+    think: options.Think = None,
+    no_fit: options.NoFit = False,
     manager: Annotated[
         Literal["systemd", "llama-swap", "shell"] | None,
         typer.Option("--print", help="Write the configuration for this, and start nothing."),
@@ -62,19 +76,39 @@ def serve(
 ) -> None:
     """Serve a model over the OpenAI API, with the longest context and the fastest drafting.
 
-    Example: graft serve merged.gguf --ctx 64k -- --alias bonsai
+    Example: graft serve merged.gguf -c 64k --alias bonsai
     """
     from gguf_graft.serving import services
     from gguf_graft.serving.server import address, api_key
+    from gguf_graft.workflows.chat import no_thinking, thinking_arguments
+    from gguf_graft.workflows.naming import own_recipe
+    from gguf_graft.workflows.starting import pulled_settings
+
+    if gpu_layers is not None and not re.fullmatch(r"-1|\d+|all|auto", gpu_layers):
+        raise InputError(f"-ngl cannot be {gpu_layers!r}", "Give a number, `all` or `auto`.")
+    keys = api_key_file and api_key_file.absolute()
+    own = {"--api-key-file": keys, "-ngl": gpu_layers, "-np": parallel, "--alias": alias}
+    words = [str(word) for pair in own.items() if pair[1] is not None for word in pair]
+    launch = replace(launch, server_args=[*words, *(launch.server_args or ())])
+    starts = not (manager or dry_run)
+
+    def check(settings: graft.ServeSettings) -> graft.ServeSettings:
+        """The key and the address, before a download or a build that may take an hour."""
+        settings = replace(settings, allow_no_key=no_api_key)
+        api_key(settings)
+        address(settings, host, port)
+        return settings
 
     with watching() as watcher:
-        settings = launch.settings(model, watcher, allow_no_key=no_api_key)
-        if api_key_file:
-            keys = ("--api-key-file", str(api_key_file.absolute()))
-            settings = replace(settings, server_args=(*keys, *settings.server_args))
-        api_key(settings)  # like the address, it is checked before a build that may take an hour
+        settings = check(
+            pulled_settings(model, launch, watcher, sized=not no_fit, pulls=starts, check=check)
+        )
+        if think is not None:
+            mode = thinking_arguments(
+                think, no_thinking(settings, launch.recipe or own_recipe(model))
+            )
+            settings = replace(settings, server_args=(*mode, *settings.server_args))
         host, port = address(settings, host, port)
-        starts = not (manager or dry_run)
         build = launch.build(watcher) if starts else launch.existing_build()
         if build is None and manager:
             raise InputError("there is no build for it to name", "Run `graft build-fork` first.")
@@ -125,8 +159,34 @@ def serve(
                 rows = [("model", str(settings.model)), ("build", build.label)]
                 rows += _rows(plan, ctx, drafts)
                 output.table([*rows, ("log", running.log), ("base URL", running.base_url)])
+                output.block(_invitation(running, has_key=bool(api_key(settings))))
+            if advice := head_advice(model, settings):
+                watcher.note(advice)
             watcher.note("Press Ctrl-C to stop.")
             running.wait()
+
+
+def _invitation(server: Server, has_key: bool) -> str:
+    body = json.dumps({"messages": [{"role": "user", "content": "Hello!"}]})
+    key = ' -H "Authorization: Bearer $LLAMA_API_KEY"' * has_key
+    url = shlex.quote(f"{server.base_url}/chat/completions")
+    return (
+        f"\nTry it{', with your key in LLAMA_API_KEY' * has_key}:\n"
+        f"  graft run {shlex.quote(server.client.url)}\n"
+        f"  curl {url}{key} -H 'Content-Type: application/json' -d '{body}'\n"
+    )
+
+
+def head_advice(name: str, settings: graft.ServeSettings) -> str | None:
+    """How a model that has nothing to draft with can get a head."""
+    from gguf_graft.recipe.catalog import shipped_recipes
+
+    if settings.has_head or settings.drafter or settings.has_own_drafter:
+        return None
+    way = f"`graft train {shlex.quote(name)} head.gguf` makes one, or `graft merge` takes a donor's"
+    if settings.recipe in shipped_recipes():
+        way = f"`graft run {settings.recipe}` gets it with one"
+    return f"This model has no head to draft with: {way}."
 
 
 def _rows(plan: graft.ServePlan, ctx: int, drafts: Drafts | None) -> list[tuple[str, str]]:

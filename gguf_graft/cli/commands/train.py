@@ -10,7 +10,7 @@ import typer
 
 import gguf_graft as graft
 from gguf_graft.cli import output
-from gguf_graft.cli.options import Model, ServerPath, memory_size, token_count
+from gguf_graft.cli.options import Model, ServerPath, fetched, located, memory_size, token_count
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import CheckFailed
 
@@ -99,9 +99,11 @@ def train(
     options = graft.TrainOptions(
         minutes, tokens, epochs, learning_rate, draft_vocab, quant, vram, cpu, seed
     )
+    start = start and located(start, folders=True)
+    path = Path(fetched(model))
     with watching() as watcher:
         report = graft.train(
-            model,
+            path,
             out,
             options,
             start=start,
@@ -123,7 +125,8 @@ def train(
             hint = f"{out} was written, but keep the old head, or give more --minutes."
             raise CheckFailed(finding.message, hint)
     if not as_json:
-        merged = str(Path(model).with_name(f"{Path(model).stem}-mtp.gguf"))
+        folder = path.parent if path == Path(model) else Path()  # never one in a cache
+        merged = str(folder / f"{path.stem}-mtp.gguf")
         again = ["--replace"] * report.model_has_head
         output.note(f"Next: {shlex.join(['graft', 'merge', model, out, merged, *again])}")
 

@@ -26,7 +26,7 @@ def _names(texts: list[str] | None) -> list[str]:
 
 @options.grouped(ctx=options.ServedCtx, rpc=None)
 def fit(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=output.INPUT_HELP)],
+    model: options.Model,
     launch: Launch,
     vram: Annotated[
         int | None,
@@ -140,7 +140,7 @@ def check(
 
 def doctor(
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="Also say which build can run this.")
+        str | None, options.model_argument("[MODEL]", "Also say which build can run this.")
     ] = None,
     server: options.ServerPath = None,
     as_json: output.JsonOption = False,
@@ -150,7 +150,7 @@ def doctor(
     Example: graft doctor merged.gguf
     """
     with watching() as watcher:
-        report = graft.doctor(model, server=server, observer=watcher)
+        report = graft.doctor(model and options.fetched(model), server=server, observer=watcher)
     output.finish(report, render.show_doctor, as_json)
 
 

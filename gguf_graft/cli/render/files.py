@@ -58,6 +58,8 @@ def _overview(report: graft.InspectReport) -> Iterator[tuple[str, object]]:
     yield "kind", report.kind
     yield "name", report.name or "none"
     yield "architecture", f"{report.architecture or 'none'}, {report.trunk_blocks} trunk blocks"
+    yield "quant", report.quant or "not stated"
+    yield "context", f"{report.context_length:,} tokens" if report.context_length else "not stated"
     yield "tensors", f"{report.tensor_count}, with {report.parameters:,} parameters"
     if head.blocks:
         blocks = ", ".join(map(str, head.blocks))
