@@ -63,7 +63,7 @@ def chat(conversation: Conversation, is_alive: Callable[[], bool]) -> None:
                 _remark(console, _obey(text.lower(), conversation))
             elif text := _unquoted(text):
                 try:
-                    _exchange(conversation, text, console, session.input)
+                    exchange(conversation, text, console, session.input)
                 except ServerError as error:
                     if not is_alive():
                         raise
@@ -109,7 +109,8 @@ def _obey(command: str, conversation: Conversation) -> str:
     return _HELP
 
 
-def _exchange(conversation: Conversation, text: str, console: Console, keyboard: Input) -> None:
+def exchange(conversation: Conversation, text: str, console: Console, keyboard: Input) -> None:
+    """Show the reply to `text`. Other keys than Ctrl-C are kept for the next prompt."""
     reply, remembered = Completion(), len(conversation.turns)
     stop, done = threading.Event(), Future[None]()
 
@@ -140,7 +141,7 @@ def _exchange(conversation: Conversation, text: str, console: Console, keyboard:
     if not stop.is_set():
         done.result()
     if forgotten := remembered - len(conversation.turns):
-        facts.append(f"the context was full, so the first {forgotten} of the turns went")
+        facts.append(f"{forgotten} of the oldest turns forgotten for lack of context")
     conversation.remember(text, reply)
     _remark(console, ", ".join(facts))
 

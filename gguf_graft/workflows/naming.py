@@ -6,6 +6,7 @@ A plain path must not pay for importing the Hub's client, so that waits until it
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 def find(name: str, observer: Observer = SILENT, *, renew: bool = False) -> Path | Absent:
     """The file, or the way to get it. `renew` asks again for what has been pulled before."""
-    if Path(name).is_file() and not own_recipe(name):
+    if not is_address(name) and Path(name).is_file() and not own_recipe(name):
         return Path(name)
     from gguf_graft.recipe.catalog import shipped_recipes
     from gguf_graft.workflows import pulled, pulling
@@ -36,7 +37,13 @@ def find(name: str, observer: Observer = SILENT, *, renew: bool = False) -> Path
         origins = [model.origin for model in pulled.list_models() if model.path == path]
         is_renewed = renew and origins and is_address(origins[0])
         return pulling.find_address(origins[0], observer, renew=True) if is_renewed else path
-    raise pulling.unknown_name(name)
+    hint = pulling.near_names(name)
+    if not hint and (Path(name).name != name or name.lower().endswith(".gguf")):
+        return Path(name)
+    raise InputError(
+        f"cannot read {name}: no file, recipe or pulled model has that name",
+        hint or "Check the path. `graft list` and `graft recipe list` show the names.",
+    )
 
 
 def fetch(name: str, observer: Observer = SILENT, *, renew: bool = False) -> str:
@@ -67,11 +74,18 @@ def locate(name: str, observer: Observer = SILENT, *, folders: bool = False) -> 
 
 
 def not_pulled(name: str) -> InputError:
-    return InputError(f"{name} is not here yet", f"`graft pull {shlex.quote(name)}` gets it.")
+    return InputError("the model is not here yet", f"`graft pull {quoted(name, 'URL')}` gets it.")
+
+
+def quoted(name: str, instead: str) -> str:
+    """`name` for a suggested command, unless it is a URL that may hold a secret."""
+    return shlex.quote(instead if re.match(r"\w+://([^/]*@|.*\?)", name) else name)
 
 
 def own_recipe(name: str) -> str | None:
     """The recipe file that `name` is, or that the folder `name` holds."""
+    if is_address(name):
+        return None
     path = Path(name, "recipe.toml") if Path(name).is_dir() else Path(name)
     return str(path) if path.suffix.lower() == ".toml" and path.is_file() else None
 

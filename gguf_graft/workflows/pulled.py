@@ -1,7 +1,7 @@
 """The models that are on this machine: in the Hub's cache, and in graft's for recipes and URLs."""
 
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from difflib import get_close_matches
@@ -106,16 +106,16 @@ def remove_model(name: str) -> int:
     folder = recipe_folder(name.lower()) if name.lower() in shipped_recipes() else url_folder(name)
     folder = copies[0].files[0].parent if copies else folder
     if not folder.is_dir():
-        hint = suggestion(name, [held.name for held in _scan()])
+        hint = suggestion(name, {held.name: held.name for held in _scan()})
         raise InputError(f"no pulled model is called {name}", f"{hint}`graft list` shows them.")
     freed = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     shutil.rmtree(folder)
     return freed
 
 
-def suggestion(name: str, known: list[str]) -> str:
-    """A sentence with the names that are near `name`, or nothing."""
-    spellings = {each.lower(): each for each in known}
+def suggestion(name: str, known: Mapping[str, str]) -> str:
+    """A sentence with the values whose keys are near `name`, or nothing."""
+    spellings = {key.lower(): value for key, value in known.items()}
     near = get_close_matches(name.lower(), spellings, 3, 0.7)
     near += [each for each in spellings if len(name) > 2 and name.lower() in each]
     names = [spellings[each] for each in dict.fromkeys(near)][:3]

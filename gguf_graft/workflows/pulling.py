@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from gguf_graft.errors import CheckFailed, InputError
+from gguf_graft.errors import CheckFailed
 from gguf_graft.host import cache
 from gguf_graft.progress import Observer, in_megabytes
 from gguf_graft.recipe.catalog import load_recipe, shipped_recipes
@@ -127,14 +127,14 @@ def _pull_url(url: str, observer: Observer) -> Path:
     return next(iter(plans))
 
 
-def unknown_name(name: str) -> InputError:
-    """The refusal of a name that is nothing's, with those that are near it."""
+def near_names(name: str) -> str:
+    """What a name that is nothing's may have been meant as, as a hint; or nothing."""
     folder = Path(name).parent
     known = [*shipped_recipes(), *(model.name for model in pulled.list_models())]
-    files = pulled.suggestion(Path(name).name, [path.name for path in folder.glob("*.gguf")])
-    hint = (pulled.suggestion(name, known) if folder == Path() else "") or files
-    if not hint and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:[\w.-]+)?", name):
+    stems = {path.stem: str(path) for path in folder.glob("*.gguf")}
+    names = {each: each for each in known if folder == Path()}
+    hint = pulled.suggestion(Path(name).name.removesuffix(".gguf"), names | stems)
+    is_repository = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.gguf)(:[\w.-]+)?", name)
+    if is_repository and not folder.is_dir():
         hint = f"For the Hub's, write hf://{name}"
-    message = f"cannot read {name}: no file, recipe or pulled model has that name"
-    usual = "Check the path. `graft list` and `graft recipe list` show the names."
-    return InputError(message, hint.strip() or usual)
+    return hint.strip()

@@ -112,3 +112,28 @@ def test_a_damaged_header_has_a_documented_kind(command, tmp_path):
     (tmp_path / "bad.gguf").write_bytes(b"GGUF" + b"\xff" * 40)
     done = command("audit", assets.SAPLING_DONOR, "--against", tmp_path / "bad.gguf", "--json")
     assert done.json["error"]["kind"] == "InputError"
+
+
+def test_help_is_a_command_and_leads_with_the_main_ones(command):
+    assert command("help", "recipe", "run").out == command("recipe", "run", "--help").out
+    assert command("help").out == command("--help").out
+    assert COMMANDS[:4] == ["run", "serve", "merge", "train"]
+
+
+def test_a_shell_completes_commands_options_and_models(command, home, monkeypatch, capsys):
+    monkeypatch.setenv("_GRAFT_COMPLETE", "complete_bash")
+    for typed, wanted in {"pu": "pull", "serve --al": "--alias", "run sapl": "sapling"}.items():
+        monkeypatch.setenv("COMP_WORDS", f"graft {typed}")
+        monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+        with pytest.raises(SystemExit):
+            command()
+        assert capsys.readouterr().out.split() == [wanted]
+
+
+def test_serve_takes_llama_servers_usual_options(command, home):
+    habits = ["-c", "2k", "-ngl", "0", "-np", "2", "--alias", "my model"]
+    line = command("serve", DONOR, *habits, "--dry-run", "--", "-np", "3").out
+    assert " -c 2048 " in line and "-ngl 0 -np 2 --alias 'my model' -np 3" in line
+    assert command("serve", DONOR, "-ngl", "most").refused("-ngl cannot be")
+    refusal = command("serve", DONOR, "-ctk", "q8_0")
+    assert refusal.refused("No such option: -ctk") and "after `--`" in refusal.err

@@ -29,6 +29,12 @@ def test_recipe():
     assert (recipe.inputs["trunk"].size, recipe.expected["lean_head"].size) == (1792000, 776800)
 
 
+def test_recipe_of_format_3():
+    recipe = load_recipe(SAMPLES / "recipe-v3.toml")
+    assert (recipe.serve.min_p, recipe.no_thinking.presence_penalty) == (0, 1.5)
+    assert recipe.projector.endswith("mmproj-Q8_0.gguf") and recipe.match_keys
+
+
 def test_build_manifest(tmp_path):
     shutil.copyfile(SAMPLES / "build-manifest-v1.json", tmp_path / MANIFEST)
     manifest = read_manifest(tmp_path)

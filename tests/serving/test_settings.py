@@ -60,7 +60,7 @@ def test_a_recipe_file_is_read_as_people_save_it_and_capped_by_the_model(tmp_pat
     ("text", "cause"),
     [
         ('name = "x"', "no format_version"),
-        ('format_version = 3\nname = "x"', "newer format"),
+        ('format_version = 99\nname = "x"', "newer format"),
         ("format_version = 1\nname = x", "line 2"),
         ('format_version = 1\nname = "x"\n[serve]\ncontext = 1', "serve.context: unknown key"),
         ('format_version = 1\nname = "x"\n[serve]\ncache_type = "q3"', "serve.cache_type"),

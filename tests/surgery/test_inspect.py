@@ -1,5 +1,6 @@
 import sys
 
+import gguf
 import pytest
 
 import gguf_graft as graft
@@ -79,3 +80,22 @@ def test_ten_times_the_size_is_at_most_ten_times_the_work(tmp_path, save, out, g
 
     small, large = work(100), work(1000)
     assert 2 * small < large <= 10 * small
+
+
+def test_the_context_and_the_quant(tmp_path, command):
+    assert (graft.inspect(TRUNK).quant, graft.inspect(TRUNK).context_length) == ("PTQ1_0", 32768)
+    assert "Q4_K_M\ncontext       32,768 tokens" in command("inspect", DONOR).out
+    for kind in gguf.LlamaFileType:
+        path = builders.File({"general.file_type": ("I", kind.value)}).write(tmp_path / kind.name)
+        assert graft.inspect(path).quant == (kind.name.partition("_")[2] or None)
+
+
+def test_one_key_is_printed_whole(tmp_path, command):
+    template, tokens = "{{ a }}\n\t" * 50, [f"t{number}" for number in range(40)]
+    keys = {"chat_template": ("s", template), "tokens": ("s", tokens), "odd": ("s", "\x1b[2J")}
+    path = builders.File(keys).write(tmp_path / "m.gguf")
+    assert command("inspect", path, "--key", "chat_template").out == template
+    assert command("inspect", path, "--key", "tokens").out.split() == tokens
+    assert command("inspect", path, "--key", "odd").out == "\\x1b[2J"
+    assert command("inspect", path, "--key", "odd", "--json").json["value"] == "\x1b[2J"
+    assert "Did you mean chat_template?" in command("inspect", path, "--key", "template").err

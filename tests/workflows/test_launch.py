@@ -177,7 +177,6 @@ def test_with_no_build_it_builds_one(fork, command, monkeypatch):
     ("arguments", "cause"),
     [
         (["serve", "absent.gguf"], "cannot read"),
-        (["serve", "hf://owner/repo/model.gguf"], "not a local file"),
         (["serve", TRUNK, "--draft", 1], "no head"),
         (["serve", DONOR, "--draft", -1], "cannot draft"),
         (["serve", DONOR, "--ctx", 0], "holds nothing"),
@@ -188,7 +187,6 @@ def test_with_no_build_it_builds_one(fork, command, monkeypatch):
         (["serve", DONOR, "--server", DONOR], "not executable"),
         (["serve", DONOR, "--server", ".", "--stock"], "exclude each other"),
         (["serve", DONOR, TRUNK], "unexpected argument"),
-        (["probe", "https://hub.invalid/model.gguf"], "not a local file"),
         (["probe", DONOR, "--runs", 0], "nothing to measure"),
         (["identity", TRUNK], "no head"),
         (["identity", DONOR, "--draft", "7-1"], "cannot be '7-1'"),

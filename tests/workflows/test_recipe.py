@@ -63,7 +63,7 @@ def skipped(outcome) -> dict[str, bool]:
 
 def test_list_and_show(command):
     names = [row["name"] for row in command("recipe", "list", "--json").json["recipes"]]
-    assert names == ["bonsai-2", "bonsai-2-fat", "sapling", "smollm2"]
+    assert names == ["bonsai-2", "bonsai-2-fat", "bonsai-2.5", "sapling", "smollm2"]
     shown = command("recipe", "show", "Bonsai-2").out
     assert "@65f27a86966957c534ea6ad12149286e01ca7cc0/" in shown
     assert "1e33c571a5ce7a9a3e42474d66192923d5a6d77da7fb3a22986dc809522b5685" in shown
@@ -265,7 +265,7 @@ def test_a_recipe_as_people_save_it(tmp_path, text, save):
         ("merged = {", "merge = {", "no step of that name"),
         (f'"{HEAD}"', f'"{MERGED}"', "an earlier step writes"),
         ("size = 1_792_000", "size = 1,792,000", "line 14"),
-        ("format_version = 1", "format_version = 3", "newer format"),
+        ("format_version = 1", "format_version = 99", "newer format"),
     ],
 )
 def test_a_bad_recipe_is_refused_with_its_cause(command, tmp_path, text, old, new, cause):

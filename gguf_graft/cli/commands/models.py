@@ -1,6 +1,5 @@
 """`graft pull`, `list` and `rm`."""
 
-import shlex
 from typing import Annotated
 
 import typer
@@ -15,7 +14,7 @@ def pull(model: options.Model, as_json: output.JsonOption = False) -> None:
     Example: graft pull hf://prism-ml/Ternary-Bonsai-2-27B-gguf:PTQ1_0
     """
     from gguf_graft.storage import open_model
-    from gguf_graft.workflows.naming import fetch
+    from gguf_graft.workflows.naming import fetch, quoted
 
     with watching() as watcher:
         path = fetch(model, watcher, renew=True)
@@ -24,7 +23,7 @@ def pull(model: options.Model, as_json: output.JsonOption = False) -> None:
         output.print_json({"path": path, "size": size})
     else:
         output.line(path)
-        output.note(f"{output.size(size)}. To chat: {shlex.join(['graft', 'run', model])}")
+        output.note(f"{output.size(size)}. To chat: graft run {quoted(model, path)}")
 
 
 def list_(as_json: output.JsonOption = False) -> None:

@@ -73,8 +73,8 @@ def run(
         talk(Client(url).naming(model), {})
     else:
         refuse("to a model file, only to a URL", {"--model": model})
-        with _started(target, launch, sized=not no_fit, advises=not prompt) as started:
-            talk(*started)
+        with started(target, launch, sized=not no_fit, advises=not prompt) as server:
+            talk(*server)
 
 
 def _prompt(words: list[str], as_json: bool) -> str | None:
@@ -92,9 +92,10 @@ def _prompt(words: list[str], as_json: bool) -> str | None:
 
 
 @contextmanager
-def _started(
+def started(
     name: str, launch: Launch, *, sized: bool, advises: bool
 ) -> Iterator[tuple[Client, dict[str, float]]]:
+    """A server of our own, and its sampling for when thinking is off."""
     from gguf_graft.workflows.chat import no_thinking
     from gguf_graft.workflows.naming import own_recipe
     from gguf_graft.workflows.starting import pulled_settings

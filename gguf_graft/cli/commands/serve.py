@@ -180,10 +180,12 @@ def _invitation(server: Server, has_key: bool) -> str:
 def head_advice(name: str, settings: graft.ServeSettings) -> str | None:
     """How a model that has nothing to draft with can get a head."""
     from gguf_graft.recipe.catalog import shipped_recipes
+    from gguf_graft.workflows.naming import quoted
 
     if settings.has_head or settings.drafter or settings.has_own_drafter:
         return None
-    way = f"`graft train {shlex.quote(name)} head.gguf` makes one, or `graft merge` takes a donor's"
+    model = quoted(name, str(settings.model))
+    way = f"`graft train {model} head.gguf` makes one, or `graft merge` takes a donor's"
     if settings.recipe in shipped_recipes():
         way = f"`graft run {settings.recipe}` gets it with one"
     return f"This model has no head to draft with: {way}."

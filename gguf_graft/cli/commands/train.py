@@ -128,7 +128,7 @@ def train(
         folder = path.parent if path == Path(model) else Path()  # never one in a cache
         merged = str(folder / f"{path.stem}-mtp.gguf")
         again = ["--replace"] * report.model_has_head
-        output.note(f"Next: {shlex.join(['graft', 'merge', model, out, merged, *again])}")
+        output.note(f"Next: {shlex.join(['graft', 'merge', str(path), out, merged, *again])}")
 
 
 def _show(report: graft.TrainReport) -> None:
