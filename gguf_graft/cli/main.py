@@ -147,6 +147,9 @@ def run(argv: Sequence[str]) -> int:
         where = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str) else ""
         hint = "Check the path, its permissions and the free space."
         return fail(EXIT_BAD_INPUT, "OSError", f"{where}{error.strerror or error}", hint)
+    except MemoryError:
+        hint = "Close other programs, or raise the limit that this one runs under."
+        return fail(EXIT_BAD_INPUT, "OSError", "out of memory", hint)
     except Exception:
         if not interrupts.pressed:
             raise

@@ -20,11 +20,12 @@ class Architecture:
     trainable: bool = False  # whether its head is a dense block, which `graft train` can make
     sketched: bool = False  # whether `fit` follows its graph step by step
     long_drafts: bool = False  # whether graft's build checks and undoes 31 tokens exactly, cheaply
+    shares_context: bool = False  # whether its slots can, by `llama_kv_pool::suits`
 
 
 _SHARED_TABLES = Architecture(own_tables=False)
 _SEVERAL_BLOCKS = Architecture(several_blocks=True)
-_DENSE = Architecture(draft_vocabulary=True, trainable=True, long_drafts=True)
+_DENSE = Architecture(draft_vocabulary=True, trainable=True, long_drafts=True, shares_context=True)
 _SHARED_LAYOUT = replace(_DENSE, layout="shared")
 _SKETCHED = replace(_SHARED_LAYOUT, sketched=True)
 
@@ -47,7 +48,7 @@ ARCHITECTURES = {
     "qwen2": _SKETCHED,
     "qwen3": _SKETCHED,
     "qwen35": replace(_DENSE, stock_unrotates=True, sketched=True),
-    "qwen35moe": Architecture(long_drafts=True),
+    "qwen35moe": Architecture(long_drafts=True, shares_context=True),
     "qwen3moe": _SHARED_LAYOUT,
     "qwen3next": Architecture(),
     "qwen4exp": _SHARED_TABLES,

@@ -28,6 +28,7 @@ _SPELLINGS = {
     "--model": "-m",
     "--n-cpu-moe": "-ncmoe",
     "--no-kv-offload": "-nkvo",
+    "--no-kv-unified": "-no-kvu",
     "--override-tensor": "-ot",
     "--parallel": "-np",
     "--spec-draft-hf": "-hfd -hfrd --hf-repo-draft",
@@ -41,6 +42,8 @@ _SPELLINGS = {
 }
 _NAMES = {other: name for name, others in _SPELLINGS.items() for other in others.split()}
 SECRETS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN"}
+_ON = ("on", "enabled", "true", "1")
+_OFF = ("off", "disabled", "false", "0")
 _STRETCHING = ("--rope-scaling", "--rope-scale", "--rope-freq-scale", "--yarn-orig-ctx")
 _OPTION = re.compile(r"--?[A-Za-z][\w-]*(=.*)?", re.DOTALL)  # a negative number is a value
 
@@ -100,6 +103,22 @@ class Arguments:
     def count(self, name: str, variable: str = "") -> int | None:
         text = self.value(name, variable) or ""
         return int(text) if text.isdecimal() else None
+
+    def switch(self, name: str) -> bool | None:
+        """For an option without a value, which has an opposite and a variable."""
+        given = [each.name for each in self.options if each.name in (name, f"--no-{name[2:]}")]
+        variable = os.environ.get(f"LLAMA_ARG_{name[2:].upper().replace('-', '_')}")
+        return given[-1] == name if given else variable in _ON if variable else None
+
+    @property
+    def flash_attention(self) -> bool | None:
+        """graft turns it on. None if it is left to the server."""
+        value = self.value("--flash-attn") or "on"
+        return value in _ON if value in _ON + _OFF else None
+
+    @property
+    def reuses_chunks(self) -> bool:
+        return bool(self.count("--cache-reuse", "LLAMA_ARG_CACHE_REUSE"))
 
     @property
     def drafts(self) -> bool:

@@ -2,11 +2,9 @@
 
 import os
 
-from gguf_graft.serving.arguments import Arguments
+from gguf_graft.engine.builds import Build
 from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
 
-_ON = ("on", "enabled", "true", "1")
-_OFF = ("off", "disabled", "false", "0")
 # For each of llama-server's lookup drafters, the option that limits its drafts, and its default.
 _LOOKUPS = {
     "ngram-mod": ("--spec-ngram-mod-n-max", 64),
@@ -18,26 +16,25 @@ _CACHED = "what was cached"
 _DRAFTS = "the drafts"
 
 
-def voided_by(settings: ServeSettings) -> list[str]:
+def keeps_apart(build: Build | None) -> bool:
+    """Whether slots that share a context cannot change each other's bits. None is today's fork."""
+    return build is None or (build.has("src/llama-kv-pool.cpp") and build.is_invariant)
+
+
+def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
     """A line for each. `serve_settings` has already spoken of a long `--draft` or `--lookup`."""
     own = settings.own
     slots = own.value("--parallel") or "1"
+    are_apart = slots == "1" or (settings.shares and keeps_apart(build))
+    is_other = build and build.manifest and not build.is_invariant
     causes = [
         (not settings.invariant, "--no-invariant", f"{_DRAFTS} and on {_CACHED}"),
-        (slots != "1", f"--parallel {slots}", "the requests that are served beside it"),
-        (
-            slots != "1" and _is_on(own, "--kv-unified", "LLAMA_ARG_KV_UNIFIED"),
-            "--kv-unified",
-            "what the other slots hold",
-        ),
-        (own.count("--cache-reuse", "LLAMA_ARG_CACHE_REUSE"), "--cache-reuse", _CACHED),
+        (settings.invariant and is_other, "this build", f"{_DRAFTS} and on {_CACHED}"),
+        (not are_apart, f"--parallel {slots}", "the requests that are served beside it"),
+        (own.reuses_chunks, "--cache-reuse", _CACHED),
         (os.environ.get("LLAMA_NO_PROMPT_GRID") == "1", "LLAMA_NO_PROMPT_GRID=1", _CACHED),
-        (
-            _is_on(own, "--context-shift", "LLAMA_ARG_CONTEXT_SHIFT"),
-            "--context-shift",
-            "the context's size, once that is full",
-        ),
-        (settings.drafts and own.value("--flash-attn") in _OFF, "--flash-attn off", _DRAFTS),
+        (own.switch("--context-shift"), "--context-shift", "the context's size, once that is full"),
+        (settings.drafts and own.flash_attention is False, "--flash-attn off", _DRAFTS),
         (
             own.value("--spec-draft-sampling") == "probabilistic",
             "--spec-draft-sampling probabilistic",
@@ -47,12 +44,6 @@ def voided_by(settings: ServeSettings) -> list[str]:
         *((True, f"{option} above {MAX_INVARIANT_DRAFT}", _DRAFTS) for option in _long(settings)),
     ]
     return [f"With {cause}, a reply may depend on {what}" for holds, cause, what in causes if holds]
-
-
-def _is_on(own: Arguments, switch: str, variable: str) -> bool:
-    opposites = (f"--no-{switch[2:]}", *["-no-kvu"] * (switch == "--kv-unified"))
-    given = [each.name for each in own.options if each.name in (switch, *opposites)]
-    return given[-1] == switch if given else os.environ.get(variable) in _ON
 
 
 def _long(settings: ServeSettings) -> list[str]:

@@ -17,6 +17,7 @@ from gguf_graft.host.programs import Command, child
 from gguf_graft.serving.client import Client, is_loopback, key_in_environment
 from gguf_graft.serving.keys import clean_keys, key_files, read_keys
 from gguf_graft.serving.settings import LOOPBACK, ServeSettings
+from gguf_graft.serving.states import state_variables
 
 _LOG_TAIL = 1 << 16
 _SILENT_MINUTES = 60
@@ -153,8 +154,9 @@ def start_server(
     prefix = settings.own.value("--api-prefix") or ""
     client = Client(local_url(host, port) + prefix, api_key(settings))
     log = cache.home() / "logs" / f"llama-server-{port}.log"
+    variables = build.environment(invariant=settings.invariant) | state_variables(settings, build)
     with ExitStack() as stack:
-        with clean_keys(settings, build.environment(invariant=settings.invariant)) as (given, env):
+        with clean_keys(settings, variables) as (given, env):
             command = [str(build.server), *given.arguments(host, port)]
             if settings.own.has("--port") and not named:
                 command += ["--port", str(port)]

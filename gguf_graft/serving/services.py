@@ -16,6 +16,7 @@ from gguf_graft.serving.client import is_loopback, key_in_environment
 from gguf_graft.serving.keys import misread_keys
 from gguf_graft.serving.server import address, local_url
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
+from gguf_graft.serving.states import state_variables
 
 Manager = Literal["shell", "systemd", "llama-swap"]
 
@@ -28,7 +29,7 @@ def server_command(
     """The variables and the words that start llama-server without graft. They hold no key."""
     if fault := misread_keys(settings):
         warnings.warn(f"{fault.message}. {fault.hint}", stacklevel=1)
-    variables = mode_variables(invariant=settings.invariant)
+    variables = mode_variables(invariant=settings.invariant) | state_variables(settings, build)
     if build and build.supplied_libraries:
         folders = [build.bin_dir, *build.supplied_libraries]
         variables["LD_LIBRARY_PATH"] = os.pathsep.join(map(str, folders))

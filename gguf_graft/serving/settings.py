@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import cast, get_args
 
 from gguf_graft.errors import InputError
+from gguf_graft.format.architectures import known_of
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.recipe.catalog import load_recipe, recipe_for
 from gguf_graft.recipe.schema import CacheType, Serving
@@ -50,6 +51,9 @@ class ServeSettings:
     adaptive: bool = False
     """The server chooses each round's draft. `serving.draft` and `lookup` are then its limits."""
     architecture: str | None = None
+    keep_bytes: int = 0
+    keep_folder: Path | None = None
+    """How much of its conversations the server saves to disk, and where, if not in the cache."""
 
     @cached_property
     def own(self) -> Arguments:
@@ -101,7 +105,21 @@ class ServeSettings:
     @property
     def streams(self) -> int:
         """The parts into which the context is divided: one for each slot, unless they share it."""
-        return 1 if self.own.has("--kv-unified") else self.slots
+        return 1 if self.own.switch("--kv-unified") else self.slots
+
+    @property
+    def can_share(self) -> bool:
+        """Whether the fork could give several slots one context, each as if it were alone."""
+        own = self.own
+        shifts = own.switch("--context-shift") or own.reuses_chunks
+        is_unusual = own.value("--split-mode") == "tensor" or own.has("--embedding", "--embeddings")
+        is_exact = self.invariant and own.flash_attention and not (shifts or is_unusual)
+        return bool(is_exact) and known_of(self.architecture).shares_context
+
+    @property
+    def shares(self) -> bool:
+        """Whether it is asked to."""
+        return self.can_share and self.streams == 1 and 1 < self.slots <= MAX_INVARIANT_DRAFT + 1
 
     @property
     def threads(self) -> int | None:
@@ -113,6 +131,11 @@ class ServeSettings:
 
     def with_ctx(self, ctx: int) -> "ServeSettings":
         return replace(self, serving=replace(self.serving, ctx=ctx))
+
+    def with_slots(self, slots: int) -> "ServeSettings":
+        """That many, in one context, unless the user's own arguments say otherwise."""
+        asked = ("--parallel", str(slots), "--kv-unified")
+        return replace(self, server_args=(*asked, *self.server_args))
 
     def with_draft(self, draft: int) -> "ServeSettings":
         if draft < 0:
@@ -156,12 +179,13 @@ class ServeSettings:
             "-ngl": serving.gpu_layers,
             "-fa": "on",
             "-c": serving.ctx,
-            "-np": 1,  # more slots share a cache, and change the attention kernel
+            "-np": 1,
             "-ctk": keys,
             "-ctv": values,
             "--temp": serving.temperature,
             "--top-p": serving.top_p,
             "--top-k": serving.top_k,
+            "--min-p": serving.min_p,
             "--reasoning-effort": serving.reasoning_effort,
         }
         kinds = ["ngram-simple"] if self.lookup and not self.adaptive else []
@@ -254,13 +278,15 @@ def serve_settings(
         drafting_is_chosen=draft is not None or lookup is not None or is_own_recipe,
         architecture=target.architecture,
     )
+    if settings.slots > 1 and settings.can_share and own.switch("--kv-unified") is None:
+        settings = replace(settings, server_args=("--kv-unified", *server_args))
     if own.has("--ctx-size"):
         settings = replace(
             settings.with_ctx(own.count("--ctx-size") or trained), ctx_is_chosen=True
         )
     if stated and settings.serving.ctx > stated * settings.slots and not own.stretches:
         observer.note(f"The context is cut to the trained length, {stated:,} tokens a request")
-        others = own.without(lambda name: name == "--ctx-size")
+        others = settings.own.without(lambda name: name == "--ctx-size")
         settings = replace(settings.with_ctx(stated * settings.slots), server_args=others)
     if draft is None and drafter and drafter.kind != "sidecar":
         draft = min(drafter.longest or _DRAFTER_DRAFT, _DRAFTER_DRAFT)

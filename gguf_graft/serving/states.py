@@ -14,18 +14,18 @@ _SIZES = ("--cache-ram", "--ctx-checkpoints", "--ctx-size")
 _HARMLESS = (*_SIZES, "--host", "--port", "--alias", "--api-key-file", "--api-prefix")
 
 
-def state_variables(
-    settings: ServeSettings, build: Build, limit: int, folder: Path | None = None
-) -> dict[str, str]:
-    """The server's environment for keeping at most `limit` bytes of conversations in `folder`.
+def state_variables(settings: ServeSettings, build: Build | None) -> dict[str, str]:
+    """The server's environment for keeping them, if the settings ask for that.
 
     The server makes the folder. It adds the model's content and the devices to the key.
     """
-    folder = (folder or cache.home() / "conversations").expanduser().resolve()
+    if not (limit := settings.keep_bytes):
+        return {}
+    folder = (settings.keep_folder or cache.home() / "conversations").expanduser().resolve()
     if limit < MIB:
         raise InputError(f"{limit} bytes hold no conversation", "Allow 1 MiB or more.")
-    if not build.has("tools/server/server-state-folder.cpp"):
-        raise InputError(f"{build.label} cannot keep conversations", "Run `graft build-fork`.")
+    if not (build and build.has("tools/server/server-state-folder.cpp")):
+        raise InputError("only a build of the fork keeps conversations", "Run `graft build-fork`.")
     if not settings.invariant:
         hint = "Leave out --no-invariant."
         raise InputError("conversations are kept only in the invariant mode", hint)

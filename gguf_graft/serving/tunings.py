@@ -11,6 +11,7 @@ from gguf_graft.format.architectures import known_of
 from gguf_graft.host import cache, machine
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.drafters import Drafter
+from gguf_graft.serving.promise import keeps_apart
 from gguf_graft.serving.settings import LONGEST_HEAD_DRAFT, MAX_INVARIANT_DRAFT, ServeSettings
 from gguf_graft.storage import Location, open_model
 from gguf_graft.storage.documents import encode_json, parse_json, read_document
@@ -54,7 +55,8 @@ def untuned(settings: ServeSettings, build: Build | None) -> ServeSettings:
     Its choices follow the clock, so this is only for where they cannot change a token.
     """
     is_open = not (settings.drafting_is_chosen or settings.has_own_drafter or settings.drafter)
-    is_alone = settings.slots == 1 and not settings.own.has("--kv-unified")
+    is_alone = settings.slots == 1 and not settings.own.switch("--kv-unified")
+    is_alone = is_alone or (settings.shares and keeps_apart(build))
     is_exact = settings.invariant and is_alone and not settings.rpc
     if not (is_open and is_exact and known_of(settings.architecture).long_drafts):
         return settings

@@ -16,6 +16,7 @@ from gguf_graft.serving.client import is_loopback
 from gguf_graft.serving.memory.buffers import Footprint
 from gguf_graft.serving.memory.fit import FitReport, find_budget, fit_request, unmodelled
 from gguf_graft.serving.needs import check_build, weight_warnings
+from gguf_graft.serving.promise import keeps_apart, voided_by
 from gguf_graft.serving.server import Server, address, api_key, start_server
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 from gguf_graft.serving.tunings import recall, untuned
@@ -42,16 +43,20 @@ def fit(
     vram: int | None = None,
     stock: bool = False,
     opened: Mapping[str, Model] | None = None,
+    several: bool = False,
     observer: Observer = SILENT,
 ) -> FitReport:
-    """Where the memory would go: on a card of `vram` bytes, or as `serve` would run it here."""
+    """Where the memory would go: on a card of `vram` bytes, or as `plan_serving` would have it."""
     if option := unmodelled(settings):
         raise InputError(f"fit cannot tell where {option} puts the memory", "Leave it out.")
     is_here = build and vram is None and settings.model.is_file()
     tuned = _tuned(settings, build, observer) if build and is_here else []
     choices = tuned or _defaults(settings, build, stock)
     footprint = Footprint(settings, opened, build or (None if stock else find_build()))
-    return _first_fit(choices, footprint, build, vram=vram, stock=stock)[1]
+    chosen, report = _first_fit(choices, footprint, build, vram=vram, stock=stock)
+    if several and not stock:
+        report = _with_slots(chosen, report, footprint, build)[1]
+    return report
 
 
 def plan_serving(
@@ -60,17 +65,19 @@ def plan_serving(
     *,
     sized: bool = True,
     stock: bool = False,
+    several: bool = False,
     observer: Observer = SILENT,
 ) -> ServePlan:
     """The best drafting and the longest context that fit. What cannot fit is refused.
 
-    Without a build, `stock` says which would be made.
+    Without a build, `stock` says which would be made. With `several`, it adds slots for further
+    clients where memory allows.
     """
     check_build(settings, build)
-    for warning in weight_warnings(settings):
-        observer.note(warning)
     tuned = _tuned(settings, build, observer) if build else []
     choices = tuned or _defaults(settings, build, stock)
+    for warning in (*weight_warnings(settings), *voided_by(choices[0], build)):
+        observer.note(warning)
     option = unmodelled(settings)
     if option and sized:
         observer.note(f"With {option}, graft does not check that the model fits in memory")
@@ -79,6 +86,8 @@ def plan_serving(
 
     footprint = Footprint(settings, build=build)
     chosen, report = _first_fit(choices, footprint, build)
+    if several and not stock:
+        chosen, report = _with_slots(chosen, report, footprint, build)
     is_left_open = chosen.serving.gpu_layers is None and chosen.gpu_layers is None
     if not report.fits:
         cause, hint = report.refusal
@@ -146,6 +155,26 @@ def _first_fit(
     return first if first[1].fits else next((pair for pair in reports if pair[1].fits), first)
 
 
+def _with_slots(
+    settings: ServeSettings, alone: FitReport, footprint: Footprint, build: Build | None
+) -> tuple[ServeSettings, FitReport]:
+    """Up to four if they cost no context, or else two if they cost an eighth of it at most."""
+    is_open = not settings.own.has("--parallel", "--kv-unified", "--no-kv-unified")
+    if not (is_open and alone.fits and settings.can_share and keeps_apart(build)):
+        return settings, alone
+    for slots, least in ((4, alone.ctx), (3, alone.ctx), (2, alone.ctx * 7 // 8)):
+        wider = settings.with_slots(slots)
+        longest = min(alone.ctx, fit_request(wider, footprint, alone.budget).largest_ctx)
+        if longest >= (alone.ctx if settings.ctx_is_chosen else least):
+            wider = wider.with_ctx(longest)
+            report = fit_request(replace(wider, ctx_is_chosen=True), footprint, alone.budget)
+            # What else would fit is told for one slot, since the others give way to any --ctx.
+            return wider, replace(
+                report, largest_ctx=alone.largest_ctx, alternatives=alone.alternatives
+            )
+    return settings, alone
+
+
 def _within_host(settings: ServeSettings, spare: int, state_size: int) -> ServeSettings:
     """Keep the saved prompts, which pile up over a day, to a part of the host's `spare` bytes."""
     limits: list[str] = []
@@ -153,7 +182,7 @@ def _within_host(settings: ServeSettings, spare: int, state_size: int) -> ServeS
     is_set = settings.own.value("--cache-ram", "LLAMA_ARG_CACHE_RAM")
     if prompts < _PROMPT_CACHE_MIB and not is_set:
         limits += ["--cache-ram", str(prompts)]
-    checkpoints = max(2, spare // 4 // max(state_size, 1))
+    checkpoints = max(2, spare // 4 // max(state_size * settings.slots, 1))
     is_set = settings.own.value("--ctx-checkpoints", "LLAMA_ARG_CTX_CHECKPOINTS")
     if checkpoints < _CHECKPOINTS and not is_set:
         limits += ["--ctx-checkpoints", str(checkpoints)]

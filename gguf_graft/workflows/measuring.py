@@ -52,7 +52,7 @@ class Measuring:
             return report, partial(Subject.at, url, model=checklist.model)
         settings = self.launch.settings(self.target, self.observer)
         build = self.launch.build(self.observer)
-        settings = plan_serving(settings, build, observer=self.observer).settings
+        settings = plan_serving(settings, build, several=True, observer=self.observer).settings
         report = check_model(settings, build, checklist, self.observer)
         return report, partial(Subject.of, settings, build)
 

@@ -118,7 +118,8 @@ def test_a_prompt_and_a_pipe_get_the_reply_alone(scripted, command, piped):
     done = command("run", scripted.url, "Sum", "up:", "--system", "Be brief.", "--no-think")
     assert done.out.startswith("a\\x1b]0;title\\x07 \\x9b2J\\r b") and done.err == ""
     [request] = scripted.heard
-    assert [turn["content"] for turn in request["messages"]] == ["Be brief.", "Sum up:\n\nПривет"]
+    asked = "Sum up:\n\n" + "Привет"
+    assert [turn["content"] for turn in request["messages"]] == ["Be brief.", asked]
     assert request["chat_template_kwargs"] == {"enable_thinking": False}
 
     reply = command("run", scripted.url, "Hi", "--json").json

@@ -19,7 +19,10 @@ def causes(arguments: str = "", **changes) -> list[str]:
     [
         ("-np 1 -kvu --cache-reuse 0 -ub 64 --spec-draft-n-max 31", []),
         ("--context-shift --no-context-shift", []),
-        ("-np 4 -kvu", ["--parallel 4", "--kv-unified"]),
+        ("-np 4 -kvu", []),
+        ("-np 4 -kvu -no-kvu", ["--parallel 4"]),
+        ("-np 33 -kvu", ["--parallel 33"]),
+        ("-np 4 -kvu --context-shift", ["--parallel 4", "--context-shift"]),
         ("-np -1 -kvu -no-kvu", ["--parallel -1"]),
         ("--cache_reuse 256 --context-shift", ["--cache-reuse", "--context-shift"]),
         ("-fa off --spec-synth-len 2", ["--flash-attn off", "simulated acceptance"]),
@@ -41,3 +44,9 @@ def test_so_do_the_mode_and_the_environment(monkeypatch):
     monkeypatch.setenv("LLAMA_NO_PROMPT_GRID", "1")
     assert causes() == ["LLAMA_NO_PROMPT_GRID=1", "--context-shift"]
     assert causes("--no-context-shift") == ["LLAMA_NO_PROMPT_GRID=1"]
+
+
+def test_serve_says_so(fork, command):
+    serve = ["serve", assets.SAPLING_DONOR, "--server", fork.server, "--dry-run"]
+    assert "may depend" not in command(*serve).err
+    assert "a reply may depend on what was cached" in command(*serve, "--", "--cache-reuse", 8).err

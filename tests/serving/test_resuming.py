@@ -7,7 +7,7 @@ import shutil
 import stat
 import time
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 import pytest
@@ -20,6 +20,8 @@ from gguf_graft.measure.prompts import filler, questions
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import serve_settings
 from gguf_graft.serving.states import state_variables
+from tools.engine.lab import made_up_prompt
+from tools.tiny_models import FAMILIES
 
 DONOR = assets.SAPLING_DONOR
 BATCH = 64
@@ -136,9 +138,9 @@ def keeping(fork, tmp_path, monkeypatch):
     @contextmanager
     def start(settings=None, limit=64 * MIB, **variables):
         settings = settings or settings_of(draft=3)
-        variables = state_variables(settings, fork, limit, tmp_path / "states") | variables
-        for name, value in variables.items():
-            monkeypatch.setenv(name, value)
+        settings = replace(settings, keep_bytes=limit, keep_folder=tmp_path / "states")
+        variables = state_variables(settings, fork) | variables
+        monkeypatch.setattr("gguf_graft.serving.server.state_variables", lambda *_: variables)
         with start_server(settings, fork) as server:
             yield server
 
@@ -214,13 +216,41 @@ def test_the_folder_keeps_to_its_limit_and_to_its_own_files(keeping, tmp_path):
 def test_a_folder_that_others_can_read_is_refused(fork, keeping, tmp_path):
     tmp_path.chmod(0o750)
     with pytest.raises(InputError, match="only you can read"):
-        state_variables(settings_of(), fork, MIB, tmp_path)
+        state_variables(replace(settings_of(), keep_bytes=MIB, keep_folder=tmp_path), fork)
     with pytest.raises(ServerError), keeping(LLAMA_STATE_DIR=str(tmp_path)):
         pass
 
 
 def test_the_key_follows_the_arguments_that_change_a_state(fork):
     def key(*arguments):
-        return state_variables(settings_of(DONOR, *arguments), fork, MIB)["LLAMA_STATE_KEY"]
+        settings = replace(settings_of(DONOR, *arguments), keep_bytes=MIB)
+        return state_variables(settings, fork)["LLAMA_STATE_KEY"]
 
     assert key() == key("--cache-ram", "99", "--port", "1") != key("--rope-scale", "2")
+
+
+def test_serve_keeps_conversations_only_when_asked_also_in_what_it_prints(fork, command, tmp_path):
+    serve = ["serve", DONOR, "--server", fork.server, "--print", "shell"]
+    assert "LLAMA_STATE" not in command(*serve).out
+    where = ["--conversations-dir", tmp_path / "kept"]
+    printed = command(*serve, "--keep-conversations", "2G", *where).out
+    assert f"LLAMA_STATE_DIR={tmp_path / 'kept'} LLAMA_STATE_MIB=2048 " in printed
+    assert command(*serve, *where).refused("without --keep-conversations")
+
+
+def test_a_sliding_window_that_has_gone_round_changes_nothing(fork, tmp_path):
+    model = FAMILIES["gemma3"]().write(tmp_path / "model.gguf")
+    stretched = ("--override-kv", "gemma3.context_length=int:2048")
+    found = []
+    for draft in (0, 3):
+        with start_server(settings_of(model, *stretched, draft=draft), fork) as server:
+            talk = [3 + token % 300 for token in made_up_prompt(330)]
+            for cached in (True, True, False):
+                request = {"prompt": talk, "n_predict": 60, "n_probs": 3, "seed": 1}
+                request |= {"cache_prompt": cached, "ignore_eos": True, "return_tokens": True}
+                answer = server.client.post("/completion", request)
+                found.append((answer["completion_probabilities"], answer["timings"]["cache_n"]))
+                talk = (talk + answer["tokens"])[:390]
+    opening, resumed, fresh = found[:3]
+    assert (resumed[0], resumed[1] > 0) == (fresh[0], True)
+    assert found[3:] == [opening, resumed, fresh]

@@ -32,7 +32,7 @@ def test_the_default_is_the_head_and_the_lookup_up_to_their_limits(fork, command
         {"invariant": False},
         {"rpc": ["127.0.0.1:1"]},
         {"draft_model": DONOR},
-        {"server_args": ["-np", "2"]},
+        {"server_args": ["-np", "2", "-no-kvu"]},
         {"server_args": ["-kvu"]},
         {"server_args": ["--spec-type", "ngram-simple"]},
     ],

@@ -139,6 +139,8 @@ def identity(lab: Lab, report: Report) -> None:
             report.add(f"{label}: failures of any kind", len(found.failures), "== 0")
         report.samples[label] = {
             "cache_type": IDENTITY_CACHE,
+            "resumed": [asdict(run) for run in found.resumed],
+            "together": found.together and asdict(found.together),
             "longest_prompt": found.longest_prompt,
             "acceptance": {str(run.draft): run.acceptance for run in found.drafted},
             "first_difference": found.first_difference and asdict(found.first_difference),

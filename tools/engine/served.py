@@ -4,7 +4,9 @@ Random weights accept no drafts, so the server is told to accept them at random.
 """
 
 import os
+import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +20,7 @@ from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.serving.tunings import untuned
+from gguf_graft.storage import open_model
 from tools.engine import requests
 from tools.engine.lab import Lab, made_up_prompt
 from tools.engine.small_card import small_card
@@ -26,6 +29,7 @@ from tools.record import Report
 ACCEPTANCE, POOR_ACCEPTANCE = 0.7, 0.1
 REPLY, DRAFTED_REPLY = 128, 600
 PROMPT, DEPTH = 4096, 120_000
+CLIENTS, TURNS, TURN_REPLY = 4, 20, 500
 
 Timings = Mapping[str, Any]
 
@@ -108,6 +112,50 @@ def deep(lab: Lab, report: Report) -> None:
     (lab.folder / state["filename"]).unlink()
 
 
+def clients(lab: Lab, report: Report) -> None:
+    """The total rate of several clients, by the clock, with the drafting that `serve` chooses."""
+    model, rates = lab.full("PTQ1_0"), {}
+    for name, draft in (("without drafts", 0), ("untuned", None)):
+        settings = untuned(_settings(model, draft).with_slots(CLIENTS), lab.fork)
+        with (
+            _serving(_simulating(settings, ACCEPTANCE), lab.fork) as client,
+            ThreadPoolExecutor(CLIENTS) as pool,
+        ):
+            for tokens in (REPLY, DRAFTED_REPLY):  # the first is a warm-up
+                start = time.perf_counter()
+                replies = list(pool.map(_reply, [client] * CLIENTS, [tokens] * CLIENTS))
+                rates[name] = CLIENTS * tokens / (time.perf_counter() - start)
+            report.samples[name] = replies
+            report.add(f"{CLIENTS} clients, {name}: tok/s in all", rates[name])
+            report.add(f"1 client of {CLIENTS} slots, {name}: tok/s", _rate(_reply(client, 400)))
+    gain = rates["untuned"] / rates["without drafts"]
+    report.add(f"simulated acceptance {ACCEPTANCE}: times the total without", gain, ">= 1.5")
+
+
+def conversation(lab: Lab, report: Report) -> None:
+    """What it costs that each reply is read again, so that a resumed prompt equals a cold one."""
+    model, seconds = lab.full("PTQ1_0"), {}
+    end = open_model(model).metadata.integer("tokenizer.ggml.eos_token_id")
+    settings = _simulating(_settings(model, 3, TURNS * (TURN_REPLY + 64)), ACCEPTANCE)
+    for name, off in (("as upstream resumes", "1"), ("equal to a cold start", "0")):
+        with (
+            patch.dict(os.environ, LLAMA_NO_PROMPT_GRID=off),
+            _serving(settings, lab.fork) as client,
+        ):
+            talk, read, start = [], 0, time.perf_counter()
+            for _ in range(TURNS):
+                talk += [*made_up_prompt(40), end, *made_up_prompt(3)]
+                answer = _answer(client, TURN_REPLY, talk)
+                talk += [*answer["tokens"], end]
+                read += answer["timings"]["prompt_n"]
+            seconds[off] = time.perf_counter() - start
+        report.add(f"{TURNS} turns, {name}: seconds", seconds[off])
+        report.add(f"{TURNS} turns, {name}: prompt tokens read", read)
+    report.add(
+        "the conversation takes longer by, %", 100 * (seconds["0"] / seconds["1"] - 1), "<= 8"
+    )
+
+
 def _settings(
     model: Path, draft: int | None = 0, ctx: int = 8192, more: list[str] | None = None
 ) -> ServeSettings:
@@ -131,9 +179,14 @@ def _serving(settings: ServeSettings, build: Build) -> Iterator[Client]:
         yield server.client
 
 
-def _reply(client: Client, tokens: int = REPLY, prompt: list[int] | None = None) -> Timings:
+def _answer(client: Client, tokens: int, prompt: list[int] | None) -> dict[str, Any]:
     request = {"prompt": prompt or "Explain", "n_predict": tokens, "ignore_eos": True, "seed": 1}
-    return dict(client.post("/completion", {**request, **requests.SAMPLING}, "timings")["timings"])
+    request |= {**requests.SAMPLING, "return_tokens": True}
+    return client.post("/completion", request, "timings")
+
+
+def _reply(client: Client, tokens: int = REPLY, prompt: list[int] | None = None) -> Timings:
+    return dict(_answer(client, tokens, prompt)["timings"])
 
 
 def _rate(timings: Timings) -> float:

@@ -225,3 +225,9 @@ def identity(lab: Lab, report: Report) -> None:
     report.add("drafts accepted", run.drafts.accepted, ">= 1000")
     report.add("replies that differ between two plain runs", len(found.control.differences), "== 0")
     report.add("replies that drafting changes", len(run.differences), "== 0")
+    resumed = [run for run in found.resumed if run.reused_tokens]
+    report.add("resumed replies, identical", sum(run.identical for run in resumed), ">= 1")
+    report.add("resumed replies, different", sum(len(run.differences) for run in resumed), "== 0")
+    assert found.together
+    report.add("replies beside other clients, identical", found.together.identical, ">= 1")
+    report.add("replies beside other clients, different", len(found.together.differences), "== 0")

@@ -73,7 +73,7 @@ def identity(
     *,
     saver: Saver,
 ) -> None:
-    """Check that neither drafting nor a cached start changes a token.
+    """Check that no draft, cached start or other client changes a token.
 
     Example: graft identity merged.gguf --draft 1-7 --prompts 100
     """

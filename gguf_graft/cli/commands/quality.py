@@ -23,7 +23,7 @@ Against = Annotated[
 
 @options.grouped()
 def fidelity(
-    reference: Annotated[str, typer.Argument(metavar="REFERENCE", help="The original GGUF.")],
+    reference: Annotated[str, options.model_argument("REFERENCE", "The original.")],
     candidates: Annotated[
         list[str] | None,
         typer.Argument(metavar="[CANDIDATE]...", help="One or more. By default, the same file."),
@@ -81,11 +81,15 @@ def fidelity(
     reading.encoding()
     layers = [] if reference_gpu_layers is None else ["-ngl", str(reference_gpu_layers)]
     first = graft.serve_settings(
-        reference, draft=0, cache_type=cache_type, invariant=invariant, server_args=layers
+        options.fetched(reference),
+        draft=0,
+        cache_type=cache_type,
+        invariant=invariant,
+        server_args=layers,
     )
     kind = candidate_cache_type or cache_type
     others = [
-        graft.serve_settings(model, draft=0, cache_type=kind, invariant=invariant)
+        graft.serve_settings(options.fetched(model), draft=0, cache_type=kind, invariant=invariant)
         for model in candidates or [reference]
     ]
     for each in others:

@@ -102,7 +102,8 @@ def pack(
     # All words after the second arrive as the server's, but those begin with an option.
     words = launch.server_args or []
     more = list(takewhile(lambda word: not word.startswith("-"), words))
-    *quants, folder = folder, *more
+    *names, folder = folder, *more
+    quants = [options.fetched(name) for name in names]
     launch = replace(launch, server_args=words[len(more) :] or None)
     chosen: dict[str, object] = {"--cuda-arch": cuda_arch, "--cpu": cpu}
     if thin:

@@ -5,9 +5,6 @@ from __future__ import annotations
 import json
 import re
 import shlex
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -18,23 +15,13 @@ import gguf_graft as graft
 from gguf_graft.cli import options, output
 from gguf_graft.cli.watch import watching
 from gguf_graft.errors import InputError
-from gguf_graft.workflows.options import Launch
+from gguf_graft.workflows.options import Launch, refuse
 
 if TYPE_CHECKING:
     from gguf_graft.measure.drafting import Drafts
     from gguf_graft.serving.server import Server
 
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
-
-
-@contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    """Treat a service manager's request to stop like Ctrl-C."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @options.grouped(ctx=options.ServedCtx)
@@ -58,10 +45,23 @@ def serve(
     ] = None,
     parallel: Annotated[
         int | None,
-        typer.Option("--parallel", "-np", metavar="N", min=1, help="Requests to serve at once."),
+        typer.Option(
+            "--parallel", "-np", metavar="N", min=1, help="Requests at once. By default, up to 4."
+        ),
     ] = None,
     alias: Annotated[
         str | None, typer.Option(metavar="NAME", help="The model's name in the API.")
+    ] = None,
+    keep_conversations: Annotated[
+        int | None,
+        typer.Option(
+            metavar="SIZE",
+            parser=options.memory_size,
+            help="Keep this much of them on disk, such as 20G, to survive a restart.",
+        ),
+    ] = None,
+    conversations_dir: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where. By default, in graft's cache folder.")
     ] = None,
     think: options.Think = None,
     no_fit: options.NoFit = False,
@@ -86,6 +86,8 @@ def serve(
 
     if gpu_layers is not None and not re.fullmatch(r"-1|\d+|all|auto", gpu_layers):
         raise InputError(f"-ngl cannot be {gpu_layers!r}", "Give a number, `all` or `auto`.")
+    if not keep_conversations:
+        refuse("without --keep-conversations", {"--conversations-dir": conversations_dir})
     keys = api_key_file and api_key_file.absolute()
     own = {"--api-key-file": keys, "-ngl": gpu_layers, "-np": parallel, "--alias": alias}
     words = [str(word) for pair in own.items() if pair[1] is not None for word in pair]
@@ -94,7 +96,12 @@ def serve(
 
     def check(settings: graft.ServeSettings) -> graft.ServeSettings:
         """The key and the address, before a download or a build that may take an hour."""
-        settings = replace(settings, allow_no_key=no_api_key)
+        settings = replace(
+            settings,
+            allow_no_key=no_api_key,
+            keep_bytes=keep_conversations or 0,
+            keep_folder=conversations_dir,
+        )
         api_key(settings)
         address(settings, host, port)
         return settings
@@ -113,7 +120,7 @@ def serve(
         if build is None and manager:
             raise InputError("there is no build for it to name", "Run `graft build-fork` first.")
         plan = graft.plan_serving(
-            settings, build, sized=not no_fit, stock=launch.stock, observer=watcher
+            settings, build, sized=not no_fit, stock=launch.stock, several=True, observer=watcher
         )
         settings = plan.settings
         facts = {
@@ -123,6 +130,7 @@ def serve(
             "drafter": settings.drafter,
             "lookup": settings.lookup,
             "adaptive": settings.adaptive,
+            "slots": settings.slots,
             "tuned": plan.tuned,
             "fit": plan.fit,
         }
@@ -145,10 +153,7 @@ def serve(
                 output.line(services.shell_line(variables, command))
             return
 
-        with (
-            _stopping_on_sigterm(),
-            graft.serve(settings, build, host=host, port=port, observer=watcher) as started,
-        ):
+        with graft.serve(settings, build, host=host, port=port, observer=watcher) as started:
             running, drafts = started
             ctx = running.client.context() or settings.serving.ctx
             if as_json:
@@ -211,6 +216,7 @@ def _rows(plan: graft.ServePlan, ctx: int, drafts: Drafts | None) -> list[tuple[
     rows = [
         ("recipe", settings.recipe or "none knows this model; using the defaults"),
         ("context", f"{ctx:,} tokens, {settings.cache_types[0]} cache"),
+        ("clients", f"{settings.slots} at once" + ", sharing the context" * settings.shares),
         ("drafting", drafting),
     ]
     if fit := plan.fit:
@@ -244,7 +250,7 @@ def worker(
     """
     from gguf_graft.engine.fork import choose_build
 
-    with watching() as watcher, _stopping_on_sigterm():
+    with watching() as watcher:
         build = choose_build(server, stock=stock, observer=watcher)
         with graft.start_worker(
             build,

@@ -49,7 +49,13 @@ def fit(
         is_here = vram is None or launch.server is not None
         build = launch.existing_build() if is_here else None
         report = graft.fit(
-            settings, build, vram=vram, stock=launch.stock, opened=opened, observer=watcher
+            settings,
+            build,
+            vram=vram,
+            stock=launch.stock,
+            opened=opened,
+            several=True,
+            observer=watcher,
         )
     (output.print_json if as_json else render.show_fit)(report)
     if not report.fits:

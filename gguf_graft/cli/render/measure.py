@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from gguf_graft.measure.identity.comparison import Comparison, Difference
     from gguf_graft.measure.identity.resuming import Resumption
     from gguf_graft.measure.identity.saved_runs import SaveReport
+    from gguf_graft.measure.identity.scored import Divergence
     from gguf_graft.measure.probe.depth import DepthResult, DepthTiming
     from gguf_graft.measure.probe.speed import PromptResult, Timing
     from gguf_graft.results.subject import Setup
@@ -53,6 +54,10 @@ def show_identity(report: graft.IdentityReport) -> None:
         _show_difference(report.first_difference)
     for run in report.resumed:
         output.line(f"Resumed against cold, {run.name}: {_resumption(run)}.")
+    if together := report.together:
+        total = together.identical + len(together.differences)
+        counts = f"{together.identical} of {total} identical{_first_of(together.differences)}"
+        output.line(f"{together.slots} clients at once against one: {counts}.")
     if report.passed:
         output.line("Identical: drafting changed no token.")
 
@@ -116,10 +121,15 @@ def _resumption(run: Resumption) -> str:
         return "not checked, since nothing was reused"
     total = run.identical + len(run.differences)
     text = f"{run.identical} of {total} identical, with {run.reused_tokens} tokens reused"
-    for first in run.differences[:1]:
-        what = "other text" if first.text_differs else "the same text"
-        text += f"; {first.case} differs from token {first.position + 1} on, with {what}"
-    return text
+    return text + _first_of(run.differences)
+
+
+def _first_of(differences: list[Divergence]) -> str:
+    if not differences:
+        return ""
+    first = differences[0]
+    what = "other text" if first.text_differs else "the same text"
+    return f"; {first.case} differs from token {first.position + 1} on, with {what}"
 
 
 def _show_difference(found: Difference) -> None:

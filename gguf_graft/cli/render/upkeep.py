@@ -14,7 +14,8 @@ def show_fit(report: graft.FitReport) -> None:
 
     budget = report.budget
     drafting = f"draft {report.draft}" if report.draft else "no drafter"
-    output.line(f"{report.ctx:,} tokens, {report.cache_type} cache, {drafting}")
+    slots = f", {report.slots} slots" * (report.slots > 1)
+    output.line(f"{report.ctx:,} tokens, {report.cache_type} cache, {drafting}{slots}")
     sizes = [(part.name, part.card, part.host) for part in report.parts]
     extras = [("CUDA's own", budget.overhead, 0), ("margin", report.margin, 0)]
     sizes += [row for row in extras if row[1]]

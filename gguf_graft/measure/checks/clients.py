@@ -28,7 +28,7 @@ def concurrent_clients(chat: Chat) -> str:
     with ThreadPoolExecutor(_CLIENTS) as pool:
         together = [answer.text for answer in pool.map(chat.streamed, asked)]
     for number, (own, found) in enumerate(zip(alone, together, strict=True), 1):
-        if chat.properties.get("total_slots") == 1:
+        if _serves_as_alone(chat):
             require_equal(f"client {number}'s reply", own, found)
         # Requests that share a batch may drift apart by rounding, but must not be mixed up.
         likeness = shared_start(own, found)
@@ -36,6 +36,11 @@ def concurrent_clients(chat: Chat) -> str:
             raise Failed(f"client {number} got {quoted(found)}, and alone {quoted(own)}")
     same = sum(own == found for own, found in zip(alone, together, strict=True))
     return f"{_CLIENTS} at once each got their own reply; {same} the very same as alone"
+
+
+def _serves_as_alone(chat: Chat) -> bool:
+    said = chat.properties
+    return said.get("total_slots") == 1 or said.get("independent_slots") is True
 
 
 def hang_up(chat: Chat) -> str:
@@ -52,7 +57,7 @@ def hang_up(chat: Chat) -> str:
         raise Failed(f"the server was still busy {_WATCH_SECONDS} s after the client had left")
     after, later_scores = chat.scored(QUESTION)
     require_equal("the next client's reply", before.text, after.text)
-    alone = chat.properties.get("total_slots") == 1
+    alone = _serves_as_alone(chat)
     also = require_same_scores("the next client's reply", scores, later_scores) if alone else ""
     stopped = "" if written is None else "the server stopped writing, and "
     return f"{stopped}the next client got its usual reply{also}"

@@ -1,1 +1,1 @@
-"""Whether drafting, or a cached start, changes a token."""
+"""Whether drafting, a cached start or another client changes a token."""

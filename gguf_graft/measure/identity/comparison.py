@@ -10,10 +10,12 @@ from gguf_graft.findings import REPORT_VERSION, Finding, failed
 from gguf_graft.measure.bindings.library import Margin, replay_margin
 from gguf_graft.measure.drafting import Drafts, Reply
 from gguf_graft.measure.identity.resuming import Resumption, compare_resumed
+from gguf_graft.measure.identity.together import CLIENTS, Company, ask_alone, compare_together
 from gguf_graft.measure.transcripts import Case, check_size, has_answer, make_cases, record
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Setup
+from gguf_graft.serving.promise import keeps_apart
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings
 
@@ -66,6 +68,8 @@ class IdentityReport:
     first_difference: Difference | None
     format_version: int = REPORT_VERSION
     resumed: list[Resumption] = field(default_factory=list)
+    together: Company | None = None
+    """None where the server has one slot, and would not be given more."""
 
     def figures(self) -> list[Figure]:
         found = [Figure("replies compared", self.cases)]
@@ -73,7 +77,10 @@ class IdentityReport:
             found.append(Figure(f"identical, {run.name}", run.identical))
             if run.acceptance is not None:
                 found.append(Figure(f"acceptance, {run.name}", 100 * run.acceptance, "%"))
-        return found + [Figure(f"identical, {r.name} resumed", r.identical) for r in self.resumed]
+        found += [Figure(f"identical, {r.name} resumed", r.identical) for r in self.resumed]
+        if self.together:
+            found.append(Figure("identical, several clients", self.together.identical))
+        return found
 
 
 def check_identity(
@@ -87,7 +94,8 @@ def check_identity(
 ) -> IdentityReport:
     """Compare token ids for each draft length in `drafts`. Every run gets a fresh server.
 
-    The control and the longest draft also compare resumed conversations with cold ones.
+    The control and the longest draft also compare resumed conversations with cold ones. That draft
+    also serves several clients at once, if `serve` would.
     """
     check_size(prompts, tokens)
     variants = draft_variants(settings, drafts)
@@ -101,16 +109,26 @@ def check_identity(
                 resumed.append(compare_resumed(server.client, cases, name, observer))
             return replies
 
+    crowded = variants[longest]
+    if crowded.slots == 1 and crowded.can_share and keeps_apart(build):
+        crowded = crowded.with_slots(CLIENTS)
+
     with start_server(settings.plain(), build) as server:
         cases = make_cases(server.client, prompts, tokens)
         plain = record(server.client, cases, "Identity, plain", observer)
+        alone = ask_alone(server.client, cases) if crowded.slots > 1 else []
     control = served(settings.plain(), "control", True)
     drafted: dict[int | None, list[Reply]] = {
         length: served(variant, _name(length), length == longest)
         for length, variant in variants.items()
     }
-    replay = partial(replay_margin, settings, build)
-    return judge(cases, plain, control, drafted, replay, Setup.of(settings, build), resumed)
+    together = None
+    if alone:
+        observer.progress("Identity, several clients")
+        with start_server(crowded, build) as server:
+            together = compare_together(server.client, cases, alone)
+    replay, setup = partial(replay_margin, settings, build), Setup.of(settings, build)
+    return judge(cases, plain, control, drafted, replay, setup, resumed, together)
 
 
 def draft_variants(
@@ -133,6 +151,7 @@ def judge(
     replay: Replay,
     setup: Setup | None = None,
     resumed: Sequence[Resumption] = (),
+    together: Company | None = None,
 ) -> IdentityReport:
     """The verdict on recorded runs. `drafted` is keyed by draft length, None if unknown."""
     repeat = compare("control", 0, cases, plain, control)
@@ -156,6 +175,7 @@ def judge(
         if (failure := run.drafts.failure()) and (run.draft != 0 or not run.drafts.drafted):
             failures.append(replace(failure, message=f"{run.name}: {failure.message}"))
     failures += [failure for run in resumed for failure in run.failures()]
+    failures += together.failures() if together else []
 
     first = next((found for run in (repeat, *runs) for found in run.differences), None)
     if first:
@@ -178,6 +198,7 @@ def judge(
         drafted=runs,
         first_difference=first,
         resumed=list(resumed),
+        together=together,
     )
 
 

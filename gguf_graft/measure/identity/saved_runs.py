@@ -19,6 +19,7 @@ from gguf_graft.measure.identity.comparison import (
     judge,
 )
 from gguf_graft.measure.identity.resuming import compare_resumed
+from gguf_graft.measure.identity.together import ask_alone, compare_together, slots_of
 from gguf_graft.measure.transcripts import Case, check_size, make_cases, record
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import Client
@@ -117,10 +118,13 @@ def compare_run(
     replies = record(client, saved.cases, "Identity", observer)
     name = "drafted" if _drafted(replies) else "plain"
     resumed = [compare_resumed(client, saved.cases, name, observer)]
+    together = None
+    if slots_of(client) > 1:
+        together = compare_together(client, saved.cases, ask_alone(client, saved.cases))
+    runs = saved.replies, saved.control, replies
     if _drafted(saved.replies) and not _drafted(replies):
-        control = record(client, saved.cases, "Identity, control", observer)
-        return judge(saved.cases, replies, control, {None: saved.replies}, replay, None, resumed)
-    return judge(saved.cases, saved.replies, saved.control, {None: replies}, replay, None, resumed)
+        runs = replies, record(client, saved.cases, "Identity, control", observer), saved.replies
+    return judge(saved.cases, runs[0], runs[1], {None: runs[2]}, replay, None, resumed, together)
 
 
 def _model_path(client: Client) -> str:

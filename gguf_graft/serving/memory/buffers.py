@@ -12,7 +12,7 @@ from gguf_graft.format.types import BY_NAME
 from gguf_graft.serving.memory.asking import SOURCE_FILE, Answer, Sizes, ask_engine
 from gguf_graft.serving.memory.geometry import OUTPUT, TABLE, Block, Geometry
 from gguf_graft.serving.memory.graphs import Pass, head_buffers, trunk_buffers
-from gguf_graft.serving.settings import ServeSettings
+from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
 from gguf_graft.storage import Model, Tensor, open_model
 
 CELL_STEP = 256
@@ -71,7 +71,7 @@ class Footprint:
         if self._is_sketched or self._build is None:
             return None
         if (key := tuple(settings.with_ctx(1).arguments())) not in self._answers:
-            longest = (self.target.trained_ctx or settings.serving.ctx) * settings.streams
+            longest = (self.target.trained_ctx or settings.serving.ctx) * settings.slots
             asked = settings.with_ctx(self._settings.serving.ctx)
             self._answers[key] = ask_engine(asked, self._build, longest)
         return self._answers[key]
@@ -140,6 +140,9 @@ class Footprint:
             streams=settings.streams,
             slots=slots,
         )
+        if settings.shares and rules.replays:  # a batch is one prompt's, or is narrow
+            widest = max(MAX_INVARIANT_DRAFT + 1, run.outputs // slots)
+            run = replace(run, slots=1, outputs=min(run.outputs, widest))
         running, tables = _weights(target, rules, with_head=False)
         left = _stored(_tensors(kept), rules)
         card, host = trunk_buffers(target, run)

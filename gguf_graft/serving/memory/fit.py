@@ -72,6 +72,7 @@ class FitReport:
     doubts: list[str]
     """Why the sizes are an estimate. Empty if they follow llama.cpp's rules exactly."""
     format_version: int = FIT_VERSION
+    slots: int = 1
 
     @property
     def refusal(self) -> tuple[str, str]:
@@ -134,7 +135,7 @@ def find_budget(
 def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -> FitReport:
     """Size the context that was chosen, or else the one that `serve` would choose."""
     trained = footprint.target.trained_ctx or settings.serving.ctx
-    most = trained * settings.streams
+    most = trained * settings.slots
     doubts = footprint.doubts(settings)
     if budget.rules.on_card and footprint.first_on_card(settings):
         doubts.append("the compute buffers of a model that is partly on the CPU are approximated")
@@ -181,6 +182,7 @@ def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -
         trained_ctx=trained,
         alternatives=alternatives,
         doubts=doubts,
+        slots=settings.slots,
     )
 
 

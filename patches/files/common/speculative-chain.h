@@ -22,17 +22,29 @@ public:
 
     bool can_defer(const common_batch & batch_tgt) const;
 
-    // the batch's first token follows state_before, and each other one the state that the target gave before it
-    bool defer(const common_batch & batch_tgt, const float * state_before, const float * states);
+    // of n tokens of one sequence, the first follows state_before, and each other one the state that the target gave before it
+    bool defer(const common_batch::token * tokens, int32_t n, const float * state_before, const float * states);
 
     // gives the head the tokens before pos that it lacks
     bool catch_up(llama_seq_id seq_id, llama_pos pos);
 
-    bool can_draft(int32_t n_drafts) const;
+    // whether so many sequences are best drafted here, with so many tokens at most
+    bool can_draft(size_t n_seqs, int32_t n_drafts) const;
 
-    // the tokens to follow id_last, which is at pos and follows `state`; none on failure
-    void draft(llama_seq_id seq_id, llama_pos pos, llama_token id_last, const float * state, int32_t n_drafts,
-            llama_tokens & tokens, std::vector<float> & probs);
+    // asks for the tokens to follow id_last, which is at pos and follows `state`; there are none on failure
+    struct request {
+        llama_seq_id  seq_id;
+        llama_pos     pos;
+        llama_token   id_last;
+        const float * state;
+        int32_t       n_drafts;
+
+        llama_tokens *       tokens;
+        std::vector<float> * probs;
+    };
+
+    // in order of their sequences; as many as can be are served by one graph
+    void draft(const std::vector<request> & requests);
 
 private:
     // the most known tokens in one call
@@ -60,13 +72,16 @@ private:
     // Drops the rows from pos on, and feeds the others until at most n_left wait.
     bool settle(llama_seq_id seq_id, llama_pos pos, size_t n_left);
 
-    // Starts the batch with n waiting rows. Rows that the head has already go before them to make up the width, since
-    // every width is another graph. Returns the number of rows in all.
-    size_t start_batch(llama_seq_id seq_id, size_t n, size_t width);
+    // Adds n waiting rows to the batch. Rows that the head has already go before them to make up the width, since every
+    // width is another graph. Returns the number of rows in all.
+    size_t add_rows(llama_seq_id seq_id, size_t n, size_t width);
+
+    // each has `width` known tokens; only a single one may have fewer
+    void draft_together(const std::vector<request> & requests, size_t width);
 
     void add_to_batch(llama_seq_id seq_id, llama_pos pos, llama_token token, const float * state);
 
-    // records whether the head took the n rows of start_batch()
+    // records whether the head took the n rows of add_rows()
     bool finish_batch(llama_seq_id seq_id, size_t n, int32_t rc);
 
     llama_context * ctx;
@@ -74,6 +89,7 @@ private:
 
     const size_t n_embd;
     const size_t draft_width;
+    const bool   is_pooled;
 
     common_batch batch;
 

@@ -9,7 +9,7 @@ static llama_pos page_of(const llama_ubatch & ubatch) {
 
 llama_graph_cache::shape llama_graph_cache::shape_of(const llm_graph_params & params, uint32_t variant) {
     // backend samplers and the MoE cache point into the graph that was built last
-    const bool keep = params.ubatch.n_tokens <= MAX_TOKENS && params.samplers.empty() && !params.moe_cache &&
+    const bool keep = (params.ubatch.n_tokens <= MAX_TOKENS || variant != 0) && params.samplers.empty() && !params.moe_cache &&
         !params.cparams.pipeline_parallel && !params.cparams.cb_eval;
 
     return keep ? shape{ params.ubatch.n_tokens, params.n_outputs, variant } : shape{ 0, params.n_outputs > 0, variant };

@@ -13,7 +13,7 @@
 
 class llama_graph_cache {
 public:
-    // of larger batches, only the last graph is kept
+    // of larger batches, unless they are drafts, only the last graph is kept
     static constexpr uint32_t MAX_TOKENS = 32;
 
     // A graph that serves these parameters, now allocated in params.sched, or null.

@@ -22,8 +22,8 @@ struct llm_graph_mtp_block : llm_graph_context {
     static ggml_tensor * embedding_table(const llama_model & model);
 
     // The normed output, from each token's embedding and the hidden state of the position before it.
-    // With last_only, the other tokens just leave their K and V.
-    ggml_tensor * build_block(ggml_tensor * embd, ggml_tensor * state, ggml_tensor * pos, const attend_fn & attend, bool last_only) const;
+    // Unless n_last is 0, the tokens are that many equal groups, and all but the last of each just leave their K and V.
+    ggml_tensor * build_block(ggml_tensor * embd, ggml_tensor * state, ggml_tensor * pos, const attend_fn & attend, int64_t n_last) const;
 
     // calls f with the attention input: the head has no window, but its cache is of the model's kind
     template <typename F>
@@ -36,7 +36,7 @@ private:
 
     ggml_tensor * norm(ggml_tensor * cur, ggml_tensor * weight) const;
 
-    ggml_tensor * build_attention(ggml_tensor * cur, ggml_tensor * pos, const attend_fn & attend, bool last_only) const;
+    ggml_tensor * build_attention(ggml_tensor * cur, ggml_tensor * pos, const attend_fn & attend, int64_t n_last) const;
 };
 
 // one logit for each row of the head's output matrix

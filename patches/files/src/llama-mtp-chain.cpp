@@ -3,6 +3,7 @@
 #include "llama-mtp-block.h"
 #include "llama-mtp-draft.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 
@@ -16,41 +17,54 @@ struct chain_result {
     float   prob;
 };
 
-// The first step takes all the known tokens of the ubatch, and each later one the next place.
+// The first step takes all the known tokens of each sequence, and each later one its next place.
 class chain_input : public llm_graph_input_i {
 public:
-    void set_input(const llama_ubatch * ubatch) override {
-        ggml_backend_tensor_set(tokens, ubatch->token,      0, ggml_nbytes(tokens));
-        ggml_backend_tensor_set(states, ubatch->embd_state, 0, ggml_nbytes(states));
+    explicit chain_input(size_t n_seqs) : n_seqs(n_seqs) {}
 
-        size_t first = 0;
-        for (ggml_tensor * pos : positions) {
-            const size_t n = pos->ne[0]/ubatch->n_pos;
-            for (size_t section = 0; section < ubatch->n_pos; ++section) {
-                ggml_backend_tensor_set(pos, ubatch->pos + section*ubatch->n_tokens + first, section*n*sizeof(llama_pos), n*sizeof(llama_pos));
+    void set_input(const llama_ubatch * ubatch) override {
+        const size_t length = ubatch->n_tokens/n_seqs;
+
+        const auto set = [](ggml_tensor * t, const void * data, size_t i, size_t size) { ggml_backend_tensor_set(t, data, i*size, size); };
+
+        for (size_t s = 0; s < n_seqs; ++s) {
+            set(tokens, ubatch->token      + s*length,               s, ggml_nbytes(tokens)/n_seqs);
+            set(states, ubatch->embd_state + s*length*states->ne[0], s, ggml_nbytes(states)/n_seqs);
+
+            size_t first = s*length;
+            for (ggml_tensor * pos : positions) {
+                const size_t n = pos->ne[0]/ubatch->n_pos/n_seqs;
+                for (size_t section = 0; section < ubatch->n_pos; ++section) {
+                    set(pos, ubatch->pos + section*ubatch->n_tokens + first, section*n_seqs + s, n*sizeof(llama_pos));
+                }
+                first += n;
             }
-            first += n;
         }
     }
 
     bool can_reuse(const llm_graph_params & params) override {
-        return params.ubatch.n_tokens == tokens->ne[0] + positions.size() - 1;
+        return params.ubatch.n_seqs_unq == n_seqs && params.ubatch.n_tokens == tokens->ne[0] + (positions.size() - 1)*n_seqs;
     }
 
-    ggml_tensor * tokens = nullptr; // I32 [n_known]
-    ggml_tensor * states = nullptr; // F32 [n_embd, n_known]
+    const size_t n_seqs;
+
+    ggml_tensor * tokens = nullptr; // I32 [n_known*n_seqs]
+    ggml_tensor * states = nullptr; // F32 [n_embd, n_known*n_seqs]
 
     std::vector<ggml_tensor *> positions; // of each step
 };
 
 struct chain_graph : llm_graph_mtp_block {
+    const int64_t n_seqs = ubatch.n_seqs_unq;
+    const int64_t length = n_tokens/n_seqs;
+
     chain_graph(const llm_graph_params & params, int64_t n_drafts, const llama_mtp_vocab & vocab) : llm_graph_mtp_block(params) {
-        const int64_t n_known = n_tokens - (n_drafts - 1);
+        const int64_t n_known = length - (n_drafts - 1);
 
-        auto * inp = static_cast<chain_input *>(res->add_input(std::make_unique<chain_input>()));
+        auto * inp = static_cast<chain_input *>(res->add_input(std::make_unique<chain_input>(n_seqs)));
 
-        inp->tokens = new_input(GGML_TYPE_I32, n_known);
-        inp->states = new_input(GGML_TYPE_F32, n_embd, n_known);
+        inp->tokens = new_input(GGML_TYPE_I32, n_known*n_seqs);
+        inp->states = new_input(GGML_TYPE_F32, n_embd, n_known*n_seqs);
 
         ggml_tensor * embd  = build_embd_rows(embedding_table(model), inp->tokens);
         ggml_tensor * state = inp->states;
@@ -59,10 +73,15 @@ struct chain_graph : llm_graph_mtp_block {
             for (int64_t step = 0; step < n_drafts; ++step) {
                 const int64_t n_rows = step == 0 ? n_known : 1;
 
-                ggml_tensor * pos = inp->positions.emplace_back(new_input(GGML_TYPE_I32, n_rows*hparams.n_pos_per_embd()));
+                ggml_tensor * pos = inp->positions.emplace_back(new_input(GGML_TYPE_I32, n_rows*n_seqs*hparams.n_pos_per_embd()));
 
-                state = build_block(embd, state, pos, attention(*cache, n_known + step - n_rows, n_rows), step == 0);
-                embd  = vocab.build_embedding(*this, build_choice(vocab.build_logits(*this, state)));
+                state = build_block(embd, state, pos, attention(*cache, n_known + step - n_rows, n_rows), step == 0 ? n_seqs : 0);
+
+                ggml_tensor * logits = vocab.build_logits(*this, state);
+
+                embd = for_each_sequence([&](int64_t s) {
+                    return vocab.build_embedding(*this, build_choice(n_seqs == 1 ? logits : ggml_view_1d(ctx0, logits, logits->ne[0], s*logits->nb[1])));
+                });
             }
         });
     }
@@ -73,28 +92,49 @@ struct chain_graph : llm_graph_mtp_block {
         return t;
     }
 
-    // stores some consecutive tokens of the ubatch, and attends from the last of them
+    // joins the rows that f gives
+    ggml_tensor * for_each_sequence(const std::function<ggml_tensor * (int64_t)> & f) const {
+        ggml_tensor * rows = f(0);
+        for (int64_t s = 1; s < n_seqs; ++s) {
+            rows = ggml_concat(ctx0, rows, f(s), 1);
+        }
+        return rows;
+    }
+
+    // stores some consecutive tokens of each sequence, and attends from the last of them
     template <typename T>
     attend_fn attention(T & cache, int64_t first, int64_t n_rows) const {
         return [this, &cache, first, n_rows](ggml_tensor * q, ggml_tensor * k, ggml_tensor * v, float scale) {
-            ggml_tensor * k_idxs = cache.self_k_idxs;
-            ggml_tensor * v_idxs = cache.self_v_idxs;
-            ggml_tensor * mask   = cache.self_attn_mask.raw;
+            ggml_tensor *       k_idxs = cache.self_k_idxs;
+            ggml_tensor *       v_idxs = cache.self_v_idxs;
+            const llm_attn_mask masks  = cache.self_attn_mask;
 
-            const auto cells = [&](ggml_tensor * idxs) {
-                const int64_t per_token = idxs->ne[0]/n_tokens;
-                return ggml_view_1d(ctx0, idxs, n_rows*per_token, first*per_token*idxs->nb[0]);
-            };
+            ggml_tensor * cur = for_each_sequence([&](int64_t s) {
+                const auto cells = [&](ggml_tensor * idxs) {
+                    const int64_t per_token = idxs->ne[0]/n_tokens;
+                    return ggml_view_1d(ctx0, idxs, n_rows*per_token, (s*length + first)*per_token*idxs->nb[0]);
+                };
+                const auto own = [&](ggml_tensor * t) {
+                    const int64_t n = t->ne[2]/n_seqs;
+                    return n_seqs == 1 ? t : ggml_view_3d(ctx0, t, t->ne[0], t->ne[1], n, t->nb[1], t->nb[2], s*n*t->nb[2]);
+                };
 
-            cache.self_k_idxs        = cells(k_idxs);
-            cache.self_v_idxs        = cells(v_idxs);
-            cache.self_attn_mask.raw = ggml_view_1d(ctx0, mask, mask->ne[0], (first + n_rows - 1)*mask->nb[1]);
+                ggml_tensor * mask = masks.windows.empty() ? masks.raw : masks.windows[s].mask;
 
-            ggml_tensor * cur = build_attn(&cache, nullptr, nullptr, nullptr, q, k, v, nullptr, nullptr, nullptr, scale, il);
+                cache.self_k_idxs        = cells(k_idxs);
+                cache.self_v_idxs        = cells(v_idxs);
+                cache.self_attn_mask.raw = ggml_view_1d(ctx0, mask, mask->ne[0], (first + n_rows - 1)*mask->nb[1]);
 
-            cache.self_k_idxs        = k_idxs;
-            cache.self_v_idxs        = v_idxs;
-            cache.self_attn_mask.raw = mask;
+                if (!masks.windows.empty()) {
+                    cache.self_attn_mask.windows = { { masks.windows[s].first, cache.self_attn_mask.raw } };
+                }
+
+                return build_attn(&cache, nullptr, nullptr, nullptr, own(q), own(k), own(v), nullptr, nullptr, nullptr, scale, il);
+            });
+
+            cache.self_k_idxs    = k_idxs;
+            cache.self_v_idxs    = v_idxs;
+            cache.self_attn_mask = masks;
 
             return cur;
         };
@@ -113,7 +153,33 @@ struct chain_graph : llm_graph_mtp_block {
     }
 };
 
+size_t first_length(const llama_batch_ext & batch) {
+    const auto & entries = batch.tokens;
+
+    return std::find_if(entries.begin(), entries.end(), [&](const auto & t) { return t.seq_ids != entries[0].seq_ids; }) - entries.begin();
+}
+
 } // namespace
+
+bool llama_mtp_chain::can_draft(const llama_batch_ext & batch, int32_t n_drafts, bool is_pooled) {
+    const auto & entries = batch.tokens;
+    const size_t length  = first_length(batch);
+
+    if (n_drafts < 1 || n_drafts > LLAMA_MTP_MAX_DRAFTS || length < (size_t) n_drafts || entries.size() % length != 0 ||
+            entries.size()/length > (is_pooled ? LLAMA_MTP_MAX_CHOICES/n_drafts : 1u)) {
+        return false;
+    }
+
+    for (size_t i = 0; i < entries.size(); ++i) {
+        const auto & t = entries[i];
+
+        if (t.id == LLAMA_TOKEN_NULL || !t.has_state || t.output || t.seq_ids.size() != 1 || t.seq_ids != entries[i - i % length].seq_ids ||
+                (i >= length && *t.seq_ids.begin() <= *entries[i - length].seq_ids.begin())) {
+            return false;
+        }
+    }
+    return true;
+}
 
 bool llama_mtp_chain::supports(const llama_model & model) {
     return llm_graph_mtp_block::supports(model) && !model.no_alloc() && model.split_mode() != LLAMA_SPLIT_MODE_TENSOR;
@@ -135,7 +201,7 @@ llama_mtp_chain::llama_mtp_chain(const llama_model & model) : vocab_whole(model)
 
     ggml_backend_buffer_type_t pinned = ggml_backend_dev_host_buffer_type(model.dev_layer(model.hparams.n_layer()));
 
-    buf_results.reset(ggml_backend_buft_alloc_buffer(pinned ? pinned : ggml_backend_cpu_buffer_type(), LLAMA_MTP_MAX_DRAFTS*sizeof(chain_result)));
+    buf_results.reset(ggml_backend_buft_alloc_buffer(pinned ? pinned : ggml_backend_cpu_buffer_type(), LLAMA_MTP_MAX_CHOICES*sizeof(chain_result)));
     if (!buf_results) {
         throw std::runtime_error("failed to allocate the buffer for drafts");
     }
@@ -151,6 +217,7 @@ bool llama_mtp_chain::learn(const llama_batch_ext & batch) {
 
 uint32_t llama_mtp_chain::start_round(const llama_batch_ext & batch, uint32_t n_drafts) {
     this->n_drafts = n_drafts;
+    this->n_seqs   = batch.tokens.size()/first_length(batch);
 
     if (vocab_short) {
         misses += (learn(batch) - misses)/MISS_ROUNDS;
@@ -178,13 +245,15 @@ void llama_mtp_chain::read(const llm_graph_result & res, ggml_backend_sched_t sc
     const auto fetch = [&](ggml_tensor * t, void * dst) {
         ggml_backend_tensor_get_async(ggml_backend_sched_get_tensor_backend(sched, t), t, dst, 0, ggml_nbytes(t));
     };
-    for (size_t i = 0; i < n_drafts; ++i) {
-        fetch(res.t_sampling_all[2*i],     &results[i].row);
-        fetch(res.t_sampling_all[2*i + 1], &results[i].prob);
+    for (size_t i = 0; i < n_drafts*n_seqs; ++i) {
+        chain_result & result = results[i % n_seqs*n_drafts + i/n_seqs]; // the graph goes step by step
+
+        fetch(res.t_sampling_all[2*i],     &result.row);
+        fetch(res.t_sampling_all[2*i + 1], &result.prob);
     }
     ggml_backend_sched_synchronize(sched);
 
-    for (size_t i = 0; i < n_drafts; ++i) {
+    for (size_t i = 0; i < n_drafts*n_seqs; ++i) {
         tokens[i] = vocab().token(results[i].row);
         probs[i]  = results[i].prob;
     }

@@ -19,6 +19,9 @@ public:
 
     static bool supports(const llama_model & model);
 
+    // whether the batch is as llama_mtp_draft() asks
+    static bool can_draft(const llama_batch_ext & batch, int32_t n_drafts, bool is_pooled);
+
     explicit llama_mtp_chain(const llama_model & model);
 
     // lets the short vocabulary learn the batch's tokens, and tells whether any was new to it
@@ -42,6 +45,7 @@ private:
     float misses     = 0.0f;
 
     uint32_t n_drafts  = 0;
+    uint32_t n_seqs    = 0;
     bool     use_short = false;
 
     ggml_backend_buffer_ptr buf_results;

@@ -137,7 +137,7 @@ struct mtp_head_graph : llm_graph_mtp_block {
             });
         };
 
-        ggml_tensor * cur = build_block(embd, state, build_inp_pos(), attend, false);
+        ggml_tensor * cur = build_block(embd, state, build_inp_pos(), attend, 0);
 
         cur = ggml_get_rows(ctx0, cur, build_inp_out_ids());
         cb(cur, "h_nextn", -1);
