@@ -4,14 +4,17 @@
 set -eu
 cd "$(dirname "$0")/.."
 
+# Most of PyTorch is never imported, so bytecode is better written on first use than on install.
+unset PYTHONDONTWRITEBYTECODE
 pip() { .venv/bin/python -m pip --quiet "$@"; }
 
 # On Linux, PyPI's PyTorch brings gigabytes of CUDA. Without a card, look for a CPU build: among
 # pip's own sources, then in PyTorch's index. If neither has one, the install below takes PyPI's.
 prefer_cpu_torch() {
     if [ "$(uname)" != Linux ] || command -v nvidia-smi || pip show torch; then return; fi
-    pip install "torch==2.13.0+cpu" ||
-        pip install --retries 0 --timeout 15 --index-url https://download.pytorch.org/whl/cpu torch
+    pip install --no-compile "torch==2.13.0+cpu" ||
+        pip install --no-compile --retries 0 --timeout 15 \
+            --index-url https://download.pytorch.org/whl/cpu torch
 }
 
 if ! cmp -s pyproject.toml .venv/installed.toml; then
@@ -19,8 +22,9 @@ if ! cmp -s pyproject.toml .venv/installed.toml; then
     prefer_cpu_torch >/dev/null 2>&1 || echo "Found no CPU build of PyTorch; taking PyPI's." >&2
     # Only llama-cpp-python's Python half is wanted, since build-fork makes the library. That
     # half-made wheel must stay out of pip's cache, where other projects would find it.
-    SKBUILD_WHEEL_CMAKE=false .venv/bin/python -m pip install --quiet --no-cache-dir -e ".[dev]"
-    pip install --no-deps lm-eval==0.4.13  # an oracle, of which three files are read
+    SKBUILD_WHEEL_CMAKE=false .venv/bin/python -m pip install --quiet --no-compile --no-cache-dir \
+        -e ".[dev]"
+    pip install --no-compile --no-deps lm-eval==0.4.13  # an oracle, of which three files are read
     cp pyproject.toml .venv/installed.toml
 fi
 
