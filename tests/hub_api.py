@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
-from tests.hub_server import COMMIT
+from tests.hub_server import COMMIT, URL_TEMPLATE
 
 _API = re.compile(r"/api/models/owner/([^/]+)(?:/(revision|tree)/([^/]+)(?:/(.+))?)?")
 _FILE = re.compile(r"/owner/([^/]+)/(resolve)/([^/]+)/(.+)")
@@ -91,7 +91,7 @@ def serving(place: Path):
     hub.folder.mkdir()
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     with server, pytest.MonkeyPatch.context() as patch:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, url)
+        template = url + URL_TEMPLATE
         patch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         patch.setattr(constants, "ENDPOINT", url)
         patch.setattr(constants, "HF_HUB_CACHE", str(hub.cache))

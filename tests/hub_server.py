@@ -11,6 +11,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 COMMIT = "c0ffee" * 6 + "c0de"
+URL_TEMPLATE = "/{repo_id}/resolve/{revision}/{filename}"
 
 _HASHED = 16 << 20  # for an ETag, so that files of many gigabytes can be served
 

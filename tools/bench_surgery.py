@@ -77,22 +77,28 @@ def run(command: str, folder: Path, samples: Samples | None = None) -> None:
 
 
 def figures(samples: dict[str, Samples], trunk_size: int) -> list[Figure]:
-    from tools.record import figure
+    from gguf_graft.results.files import Figure
+
+    def at_most(name: str, value: float, limit: float) -> Figure:
+        return Figure(name, round(value, 3), target=f"<= {limit}", met=value <= limit)
+
+    def at_least(name: str, value: float, limit: float) -> Figure:
+        return Figure(name, round(value, 3), target=f">= {limit}", met=value >= limit)
 
     seconds = {name: statistics.median(found.seconds) for name, found in samples.items()}
     baseline = max(seconds["synced cat"], seconds["openssl sha256"])
     found = []
     for name, limit in (("merge", 1.25), ("strip --verify", 1.15)):
         found += [
-            figure(f"{name} / slower baseline", seconds[name] / baseline, f"<= {limit}"),
-            figure(f"{name}, peak MB", samples[name].peak_mb, "<= 200"),
+            at_most(f"{name} / slower baseline", seconds[name] / baseline, limit),
+            at_most(f"{name}, peak MB", samples[name].peak_mb, 200),
         ]
-    found.append(figure("inspect, seconds", seconds["inspect"], "<= 0.5"))
+    found.append(at_most("inspect, seconds", seconds["inspect"], 0.5))
     for name in ("repack to Q2_0", "repack to PTQ1_0"):
         # Counted on the PTQ1_0 file, which is the smaller side in both directions.
         found += [
-            figure(f"{name}, MB/s", trunk_size / 1e6 / seconds[name], ">= 200"),
-            figure(f"{name}, peak MB", samples[name].peak_mb, "<= 500"),
+            at_least(f"{name}, MB/s", trunk_size / 1e6 / seconds[name], 200),
+            at_most(f"{name}, peak MB", samples[name].peak_mb, 500),
         ]
     return found
 

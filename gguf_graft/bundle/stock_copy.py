@@ -32,7 +32,8 @@ def add_stock_copies(
             findings.append(Finding("note", "no-stock-copy", model.name, message))
             continue
         progress = in_megabytes(observer, f"Copying {model.name} for stock")
-        stem, twins = _stem(model), []
+        stem = _stem(model)
+        twins: list[Path] = []
         while same := [n for n in assembly.hashes if stem_of(n).casefold() == stem.casefold()]:
             stem, twins = f"{stem}_", [*twins, assembly.folder / same[0]]
         paths = _write(model, assembly.folder / f"{stem}.gguf", assembly.scratch, progress)

@@ -9,7 +9,7 @@ from gguf_graft.bundle.validation import LAUNCHER, Check
 from gguf_graft.errors import CheckFailed
 from gguf_graft.findings import REPORT_VERSION, Finding, raise_first
 from gguf_graft.host import cache
-from gguf_graft.measure.drafting import Drafts, continuation
+from gguf_graft.measure.drafting import Drafts, continuation, with_the_head
 from gguf_graft.measure.prompts import PROBE_PROMPTS
 from gguf_graft.progress import Observer
 from gguf_graft.results.files import Figure
@@ -102,5 +102,6 @@ def _replies(folder: Path, quant: str, context: int, drafting: str) -> list[Repl
 
 
 def _ask(client: Client, prompt: str) -> Reply:
-    reply = continuation(client, client.render(prompt), _TOKENS, ignore_eos=True)
+    forced = with_the_head(client)
+    reply = continuation(client, client.render(prompt), _TOKENS, ignore_eos=True, **forced)
     return Reply(prompt, reply.text, reply.tokens, reply.drafts)

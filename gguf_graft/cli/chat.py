@@ -10,6 +10,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory
 from prompt_toolkit.input import Input
 from prompt_toolkit.input.typeahead import store_typeahead
@@ -73,7 +74,7 @@ def chat(conversation: Conversation, is_alive: Callable[[], bool]) -> None:
 def _keys() -> KeyBindings:
     keys = KeyBindings()
 
-    @keys.add("enter")
+    @keys.add("enter", filter=~is_searching)
     def send(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
         if buffer.text.startswith(_QUOTES) and buffer.text.count(_QUOTES) == 1:
@@ -87,7 +88,7 @@ def _keys() -> KeyBindings:
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
-    @keys.add("c-c")
+    @keys.add("c-c", filter=~is_searching)
     def clear(event: KeyPressEvent) -> None:
         event.current_buffer.reset()
 

@@ -78,7 +78,16 @@ def continuation(client: Client, prompt: str | list[int], tokens: int, **how: ob
     return Reply(answer["tokens"], answer["content"], Drafts.from_timings(answer["timings"]))
 
 
+def with_the_head(client: Client, length: int = 2) -> dict[str, Any]:
+    """What makes a request draft with the head, where the server would otherwise choose.
+
+    Such a server leaves a dead head idle, as it does one that is too slow, so its counts cannot
+    judge the head. Any other is sent nothing, since it may refuse what it does not know.
+    """
+    return {"speculative.n_head": length} if client.properties().get("adaptive_head") else {}
+
+
 def sample_drafts(client: Client) -> Drafts:
     """Generate a few dozen tokens, to see whether drafting really runs."""
     prompt = 'def mean(values):\n    """Return the arithmetic mean of the values."""\n'
-    return continuation(client, prompt, 48, ignore_eos=True).drafts
+    return continuation(client, prompt, 48, ignore_eos=True, **with_the_head(client)).drafts

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from itertools import cycle
 
 from gguf_graft.errors import InputError, ServerError
-from gguf_graft.measure.drafting import SLACK, Reply, continuation
+from gguf_graft.measure.drafting import SLACK, Reply, continuation, with_the_head
 from gguf_graft.measure.prompts import LONG_LENGTHS, NO_THINKING, filler, questions
 from gguf_graft.progress import Observer
 from gguf_graft.serving.client import Client
 
 _LONG_EVERY = 5
 _MARK = "@@filler@@"
+_HEAD_DRAFTS = (3, 1, 7)
 _SEEDED = {"temperature": 1.0, "top_p": 0.95, "top_k": 20, "min_p": 0.0}
 
 
@@ -28,6 +29,10 @@ class Case:
     ignore_eos: bool
     """Set for long prompts, whose replies must run on past the boundary that they aim at."""
     opens_thinking: bool
+
+    @property
+    def tests_head(self) -> bool:
+        return self.number % 2 == 1
 
     @property
     def label(self) -> str:
@@ -82,10 +87,13 @@ def make_cases(client: Client, prompts: int, tokens: int) -> list[Case]:
 
 
 def record(client: Client, cases: Sequence[Case], label: str, observer: Observer) -> list[Reply]:
+    """Where the server chooses its drafts, it may choose none, so some cases leave it no choice."""
     replies: list[Reply] = []
+    lengths = [with_the_head(client, length) for length in _HEAD_DRAFTS]
     for case in cases:
         observer.progress(label, len(replies), len(cases))
         how = {} if case.seed is None else {**_SEEDED, "seed": case.seed}
+        how |= lengths[case.number // 2 % len(lengths)] if case.tests_head else {}
         reply = continuation(
             client, case.prompt, case.max_tokens, ignore_eos=case.ignore_eos, **how
         )

@@ -55,6 +55,7 @@ def untuned(settings: ServeSettings, build: Build | None) -> ServeSettings:
     Its choices follow the clock, so this is only for where they cannot change a token.
     """
     is_open = not (settings.drafting_is_chosen or settings.has_own_drafter or settings.drafter)
+    is_open = is_open and not settings.simulated  # its rates are for one length
     is_alone = settings.slots == 1 and not settings.own.switch("--kv-unified")
     is_alone = is_alone or (settings.shares and keeps_apart(build))
     is_exact = settings.invariant and is_alone and not settings.rpc

@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 import requests
 import urllib3
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 from urllib3.util import Retry
 
 from gguf_graft import __version__

@@ -167,7 +167,7 @@ def test_a_packing_that_is_not_counted_is_no_fault(tmp_path):
 def test_a_pack_whose_download_stopped(tmp_path):
     weights = np.random.default_rng(0).standard_normal(512 * 512).astype("f2").tobytes()
     bias = {"up.bias": ("F16", [1 << 16])}
-    for size, faults in ((len(weights), []), (300_001, ["dead-stretch"])):
+    for size, faults in ((len(weights), []), (300_501, ["dead-stretch"])):
         tensors = {"up.weight": ("F16", [512, 512], weights[:size])} | bias
         assert codes(audit(pack(tmp_path / "model.safetensors", tensors))) == faults
 

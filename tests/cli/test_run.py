@@ -138,7 +138,7 @@ def test_the_sampling_follows_the_thinking(scripted):
 
 
 def test_a_file_answers_a_prompt(fork, command, piped, thinking):
-    options = ["--server", fork.bin_dir, "-c", "512", "--tokens", "24"]
+    options = ["--server", fork.bin_dir, "-c", "512", "--tokens", "24", "--draft", "1"]
     reply = command("run", DONOR, "Explain mean.", *options, "--json", "--", "--temp", "0").json
     assert reply["content"].strip() and reply["drafts"]["accepted"] > 0
     done = command("run", DONOR, "Explain mean.", *options, "--", "--ignore-eos", *thinking)
@@ -171,7 +171,7 @@ def terminal(*arguments):
         os.write(ours, keys.encode())
         seen = b""
         while not re.search(awaited.encode(), seen, re.DOTALL):
-            assert select.select([ours], [], [], 120)[0], seen
+            assert select.select([ours], [], [], 60)[0], seen
             seen += os.read(ours, 1 << 16)
         return seen.decode(errors="replace")
 
@@ -212,7 +212,8 @@ def test_lines_history_and_commands(scripted, home):
         type_('"""a\rb"""\r', "tokens.*>>>")
         type_("/clear\r", "forgotten.*>>>")
         type_("\x12one", "two")
-        type_("\r\r", "tokens.*>>>")
+        type_("\r", "two")
+        type_("\r", "tokens.*>>>")
         type_("\x04", "")
         assert process.wait() == 0
     assert [[turn["content"] for turn in each["messages"]] for each in scripted.heard] == [

@@ -116,6 +116,6 @@ def test_batches_of_changing_width_reuse_their_graphs(fork, tmp_path, monkeypatc
             log = last_log(server, len(PROMPT) + 99)
         found.append((tokens, DRAFT.findall(log)))
     assert found[0] == found[1]
-    widths = re.findall(r"add accepted tokens: .* n_draft=(\d+)", log)
+    widths = re.findall(r"accepted \d+/(\d+) draft tokens", log)
     assert len(set(widths)) > 1
     assert int(re.findall(r"graphs reused = +(\d+)", log)[-1]) > 85

@@ -304,7 +304,8 @@ def test_lookup_needs_no_head_and_stops_where_plain_decoding_does(serve, plain):
 def first_drafts(server):
     """By position, the head's first draft and its probability, from the log of one reply."""
     prompt = "a = f(1, 2)\nb = f(1, 3)\nc = f(2, 3)\n"
-    complete(server, GREEDY | {"prompt": prompt, "n_predict": 80, "temperature": 0.7, "seed": 1})
+    sampled = {"temperature": 0.5, "seed": 1, "ignore_eos": True}
+    complete(server, GREEDY | sampled | {"prompt": prompt, "n_predict": 180})
     complete(server, GREEDY | {"n_predict": 1})  # by now the log has all of the first
     pattern = r"candidate +0, pos +0: +(\d+) \( *([\d.]+)\).*?(?:#tokens=|n_tokens = )(\d+)"
     found = re.findall(pattern, server.log.read_text(errors="replace"), re.DOTALL)
@@ -312,7 +313,7 @@ def first_drafts(server):
 
 
 def test_head_stays_in_step_through_lookups(serve):
-    with serve("-lv", "5", AUTO, draft=7) as server:
+    with serve("-lv", "5", AUTO, draft=3) as server:
         mixed = first_drafts(server)
         assert "from the lookup" in server.log.read_text(errors="replace")
     with serve("-lv", "5", draft=1) as server:

@@ -16,7 +16,9 @@ SHORT = ("--runs", 1, "--tokens", 48)
 
 
 def test_plain_beside_drafted(fork, command):
-    result = command("probe", DONOR, "--server", fork.bin_dir, "--tokens", 32, "--json")
+    result = command(
+        "probe", DONOR, "--server", fork.bin_dir, "--tokens", 32, "--draft", 1, "--json"
+    )
     report = result.json
     assert (result.code, report["failures"], report["simulated"]) == (0, [], False)
     speedups = [prompt["speedup"] for prompt in report["prompts"]]
@@ -32,6 +34,11 @@ def test_plain_beside_drafted(fork, command):
         assert prompt["speedup"] == rates[1] / plain["tokens_per_second"]["median"]
         assert plain["first_token_ms"]["min"] > 0
         assert plain["acceptance"] is None
+
+
+def test_a_sound_head_is_not_called_dead_whether_or_not_the_server_uses_it(fork, command):
+    result = command("probe", DONOR, "--server", fork.bin_dir, *SHORT, "--json")
+    assert (result.code, result.failures, result.json["draft"]) == (0, [], None)
 
 
 @pytest.mark.parametrize(("rate", "passed"), [(120, True), (99.9, True), (90, None)])
@@ -93,7 +100,18 @@ def test_simulated_acceptance_is_called_so_and_keys_stay_out(fork, command, monk
 
 
 def test_depths(fork, command, tmp_path):
-    options = ["--depth", "1k,0", "--runs", 2, "--tokens", 20, "--server", fork.bin_dir]
+    options = [
+        "--depth",
+        "1k,0",
+        "--runs",
+        2,
+        "--tokens",
+        20,
+        "--draft",
+        1,
+        "--server",
+        fork.bin_dir,
+    ]
     result = command("probe", DONOR, *options, "--result", tmp_path / "depth.json")
     assert [line.split()[:2] for line in result.out.splitlines()[2:7]] == [
         *(["depth", "mode"], ["0", "plain"], ["0", "draft"], ["1,024", "plain"], ["1,024", "draft"])

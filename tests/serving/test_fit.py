@@ -146,13 +146,13 @@ def test_upstreams_rules_give_the_recipes_figures(command, big, ctx, more, table
 
 
 def test_what_fits_plain_may_not_with_drafts_and_every_way_out_does_fit(command, big):
-    request = ["fit", big, "--vram", "12G", "--ctx", "256k", "--json"]
+    request = ["fit", big, "--vram", "11500M", "--ctx", "256k", "--json"]
     assert command(*request, "--draft", 0).code == 0
     result = command(*request, "--draft", 5)
     report, sizes = result.json, parts(result.json)
     assert (result.code, report["fits"]) == (1, False)
-    assert report["shortfall"] == report["needed"] - 12288 * MIB > 0
-    assert sizes["state snapshots"] == 5 * sizes["recurrent state"]
+    assert report["shortfall"] == report["needed"] - 11500 * MIB > 0
+    assert round(sizes["state record"] / MIB) == 17
     assert min(sizes["draft cache"], sizes["compute"]) > 250 * MIB
     assert round(sizes["draft compute"] / MIB) == 81
 
@@ -220,7 +220,9 @@ def test_serve_takes_the_longest_context_that_the_card_has_room_for(command, big
 
 def test_a_partial_offload_is_planned_however_it_is_asked_for(command, big, tmp_path):
     def plan(*more):
-        return command("fit", big, "--vram", "12G", "--ctx", "8k", "--json", *more).json
+        return command(
+            "fit", big, "--vram", "12G", "--ctx", "8k", "--draft", 1, "--json", *more
+        ).json
 
     def by_recipe(layers):
         recipe = tmp_path / "mine.toml"
@@ -230,7 +232,7 @@ def test_a_partial_offload_is_planned_however_it_is_asked_for(command, big, tmp_
 
     whole, half = plan(), plan("--", "-ngl", 34)  # the output, the head, and 32 of 64 blocks
     assert by_recipe(34)["parts"] == half["parts"] == plan("--", "--n_gpu_layers", 34)["parts"]
-    for name in ("cache", "recurrent state", "state snapshots"):
+    for name in ("cache", "recurrent state", "state record"):
         assert 2 * parts(half)[name] == parts(whole)[name]
     assert 0.5 < parts(half)["weights"] / parts(whole)["weights"] < 0.55
     assert parts(half)["head weights"] == parts(whole)["head weights"]

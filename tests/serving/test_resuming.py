@@ -247,7 +247,8 @@ def test_a_sliding_window_that_has_gone_round_changes_nothing(fork, tmp_path):
             talk = [3 + token % 300 for token in made_up_prompt(330)]
             for cached in (True, True, False):
                 request = {"prompt": talk, "n_predict": 60, "n_probs": 3, "seed": 1}
-                request |= {"cache_prompt": cached, "ignore_eos": True, "return_tokens": True}
+                request |= {"cache_prompt": cached, "return_tokens": True}
+                request["grammar"] = "root ::= [a-z ]{999}"  # half a character has no probabilities
                 answer = server.client.post("/completion", request)
                 found.append((answer["completion_probabilities"], answer["timings"]["cache_n"]))
                 talk = (talk + answer["tokens"])[:390]

@@ -6,7 +6,7 @@ from huggingface_hub import constants
 
 from gguf_graft.storage import http
 from tests.builders import DONOR, TRUNK
-from tests.hub_server import serving
+from tests.hub_server import URL_TEMPLATE, serving
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def site(tmp_path, monkeypatch, pauses):
     shutil.copyfile(DONOR, folder / "donor.gguf")
     shutil.copyfile(TRUNK, folder / "trunk.gguf")
     with serving(folder) as running:
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, running.hub)
+        template = running.hub + URL_TEMPLATE
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", running.hub)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache"))

@@ -60,7 +60,7 @@ def test_the_encodings_name_reads_the_file(tmp_path, encoding):
     [
         (["recipe", "show"], (1 << 20) + 1, "1"),
         (["eval", "m.gguf", "--tasks"], LARGEST_TEXT + 1, "256"),
-        (["rescore"], 3 << 30, "256"),
+        (["rescore"], 3 << 30, "2,048"),
         (["fidelity", "a.gguf", "b.gguf", "--text"], 3 << 30, "1,024"),
     ],
 )

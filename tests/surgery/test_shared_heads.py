@@ -258,7 +258,7 @@ def test_the_frozen_samples(tmp_path, out):
     base, head, merged = (
         SAMPLES / f"shared-{name}.gguf" for name in ("trunk", "head-v1", "merged-v1")
     )
-    assert sha256(graft.merge(base, head, out).output) == sha256(merged)
+    assert sha256(graft.merge(base, head, out, graft_format=1).output) == sha256(merged)
     assert graft.strip(merged, against=base).verified
     report = graft.inspect(merged)
     assert (report.head.draft_vocabulary, report.training["version"]) == (len(IDS), 1)

@@ -193,7 +193,7 @@ def test_bad_input_is_refused_before_any_work(train, command, llama, work, tmp_p
         "has no chat template": [bare],
         "a deepseek2 model": [other],
         "is not a whole model": [tmp_path / "only.gguf"],
-        "holds no prompts": [llama, "--prompts", empty],
+        "has no rows": [llama, "--prompts", empty],
         "does not suit": [llama, "--from", DONOR],
         "has no MTP head": [llama, "--from", llama],
         "--minutes cannot be 0": [llama, "--minutes", 0],

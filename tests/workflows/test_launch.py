@@ -63,7 +63,9 @@ def test_it_drafts_on_loopback_and_the_server_never_outlives_it(fork, stop, code
     with graft_serve(DONOR, "--server", fork.bin_dir) as (process, state, server):
         question = {"messages": [{"role": "user", "content": "Explain mean."}], "temperature": 0}
         url = f"{state['base_url']}/chat/completions"
-        reply = requests.post(url, json={**question, "max_tokens": 24}).json()
+        reply = requests.post(
+            url, json={**question, "max_tokens": 24, "speculative.n_head": 1}
+        ).json()
         assert reply["choices"][0]["message"]["content"].strip()
         assert reply["timings"]["draft_n_accepted"] > 0
         assert state["drafts"]["accepted"] > 0
@@ -94,7 +96,7 @@ def test_options_reach_the_server_and_its_death_is_reported(fork):
 
 def test_the_official_client(fork, tmp_path):
     (tmp_path / "keys").write_text("# ours\nsesame\n")
-    options = ["--server", fork.bin_dir, "--api-key-file", tmp_path / "keys"]
+    options = ["--server", fork.bin_dir, "--api-key-file", tmp_path / "keys", "--draft", "1"]
     with graft_serve(DONOR, *options, CONTEXT="512") as (_, state, _):
         direct = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(base_url=state["base_url"], api_key="sesame", http_client=direct)
@@ -170,7 +172,7 @@ def test_with_no_build_it_builds_one(fork, command, monkeypatch):
     result = command("serve", TRUNK, "--port", 0)
     assert "no build for this machine yet" in result.err
     assert fork.label in result.out
-    assert "off: the model has no head" in result.out
+    assert "adaptive, up to lookup 31" in result.out and "has no head" in result.err
 
 
 @pytest.mark.parametrize(

@@ -38,12 +38,12 @@ def hub(tmp_path, home, monkeypatch, driver):
 
 
 @pytest.fixture
-def unplug(monkeypatch):
+def unplug(hub):
     """Point the Hub's client at a port of ours where nothing listens."""
-    with socket.socket() as closed:
+    with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
         closed.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        yield lambda: monkeypatch.setattr(constants, "ENDPOINT", url)
+        yield lambda: patch.setattr(constants, "ENDPOINT", url)
 
 
 @pytest.fixture
@@ -196,7 +196,7 @@ def test_a_recipe_is_made_once_and_a_wrong_name_finds_it(hub, command):
     assert listed(command) == {"sapling": "recipe"}
     made.write_bytes(b"damaged")
     assert command("pull", "sapling").code == 0
-    assert command("strip", "sapling", "--verify").code == 0
+    assert command("strip", "sapling", "--verify", "--against", TRUNK).code == 0
     assert command("rm", "sapling").code == 0
     assert not made.parent.exists()
 

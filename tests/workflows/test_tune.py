@@ -16,6 +16,7 @@ from gguf_graft.workflows import tune
 from gguf_graft.workflows.tune import Trial, candidates, judge
 
 DONOR, TRUNK = assets.SAPLING_DONOR, assets.SAPLING_TRUNK
+UNTUNED = (False, 7, 31)
 
 
 @pytest.fixture
@@ -59,7 +60,8 @@ def test_it_tries_them_together_and_apart_and_serve_follows(
     report = command("tune", DONOR, *options, "--", "--temp", "0.3").json
     assert [found["name"] for found in report["trials"]] == [
         *("plain", "head 2", "lookup 3", "lookup 7"),
-        *("head 2 + lookup 2", "head 2 + lookup 7", "plain again"),
+        *("head 2 + lookup 2", "head 2 + lookup 7", "adaptive, up to head 7 + lookup 31"),
+        "plain again",
     ]
     assert all(found["identical"] for found in report["trials"])
     assert report["trials"][1]["acceptance"] > 0
@@ -92,12 +94,12 @@ def test_the_answer_is_for_one_model_card_and_build(
     fork, served, damaged_donor, tmp_path, monkeypatch
 ):
     settings = serve_settings(DONOR)
-    assert served() == (False, 1, 0)
+    assert served() == UNTUNED
     path = remember(settings, fork, [Drafting(3, 7), Drafting(2)])
     assert served() == served(shutil.copy(DONOR, tmp_path / "moved.gguf")) == (True, 3, 7)
     assert served(DONOR, "--draft", 1) == (False, 1, 0)
     other_head = damaged_donor("blk.4.nextn.eh_proj.weight", lambda data: data[::-1])
-    assert served(other_head) == (False, 1, 0)
+    assert served(other_head) == UNTUNED
     assert recall(settings, Build(fork.server)) == []
     with monkeypatch.context() as patch:
         patch.setattr(Build, "devices", lambda _: ["CUDA0: another card"])
@@ -106,12 +108,12 @@ def test_the_answer_is_for_one_model_card_and_build(
     remember(settings, fork, [])
     assert served() == (True, 0, 0)
     path.write_text("{")
-    assert served() == (False, 1, 0)
+    assert served() == UNTUNED
 
 
 def test_the_next_best_is_taken_when_the_best_does_not_fit(fork, command, served, monkeypatch):
     remember(serve_settings(DONOR), fork, [Drafting(7), Drafting(2)])
-    options = ["--server", fork.bin_dir, "--ctx", 8192, "--draft", 3, "--json"]
+    options = ["--server", fork.bin_dir, "--ctx", 8192, "--draft", 3, "--json", "--", "-np", 1]
     room = command("fit", DONOR, *options).json["needed"]
     monkeypatch.setattr("gguf_graft.host.machine.usable_memory", lambda: room)
     assert served(DONOR, "--ctx", 8192) == (True, 2, 0)
@@ -127,9 +129,9 @@ def test_a_drafter_is_tried_beside_the_head_and_kept_while_it_is_unchanged(fork,
     assert served() == (True, 2, 0)
 
 
-def test_drafts_stay_within_7(command):
+def test_drafts_stay_within_the_invariant_width(command):
     assert max(way.draft + way.lookup for way in candidates(serve_settings(DONOR))) == 7
-    assert command("tune", DONOR, "--draft", "1-8").refused("keeps drafts to 7")
+    assert command("tune", DONOR, "--draft", "32").refused("keeps drafts to 31")
     assert command("tune", DONOR, "--prompts", "absent.txt").refused("cannot read")
 
 

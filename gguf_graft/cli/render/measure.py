@@ -41,6 +41,8 @@ def show_probe(report: graft.ProbeReport) -> None:
         output.line(f"{kind}: {percent(report.acceptance)}, {counts}.")
     elif report.passed and not any(result.drafted for result in results):
         output.line("Not drafting: these are plain figures.")
+    elif report.passed:
+        output.line("The server chose to draft nothing, so there is no speed-up.")
 
 
 def show_identity(report: graft.IdentityReport) -> None:

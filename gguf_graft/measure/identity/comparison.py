@@ -135,7 +135,11 @@ def draft_variants(
     settings: ServeSettings, drafts: Sequence[int]
 ) -> dict[int | None, ServeSettings]:
     if settings.lookup and not drafts:
-        return {None if settings.adaptive else settings.serving.draft: settings}
+        return {
+            None
+            if settings.adaptive and settings.serving.draft
+            else settings.serving.draft: settings
+        }
     if 0 in drafts and not settings.lookup:
         raise InputError("a draft of 0 tokens is the plain run", "Give --draft 1 or more.")
     return {
@@ -162,7 +166,7 @@ def judge(
     if repeat.drafts.drafted or any(reply.drafts.drafted for reply in plain):
         hint = "One side must be plain, as from `graft serve --draft 0`."
         failures.append(failed("no-baseline", "no plain run: both sides drafted", hint))
-    for run in runs:
+    for run, replies in zip(runs, drafted.values(), strict=True):
         if run.differences:
             message = (
                 f"{run.name}: {len(run.differences)} of {len(cases)} replies differ from plain"
@@ -172,7 +176,10 @@ def judge(
         if not repeat.empty:
             failures += _empty_output(run)
         # Lookup alone, which has the length 0, has no head that could be dead.
-        if (failure := run.drafts.failure()) and (run.draft != 0 or not run.drafts.drafted):
+        pairs = zip(cases, replies, strict=True)
+        of_head = Drafts.total(reply.drafts for case, reply in pairs if case.tests_head)
+        failure = (of_head if of_head.drafted else run.drafts).failure()
+        if failure and (run.draft != 0 or not run.drafts.drafted):
             failures.append(replace(failure, message=f"{run.name}: {failure.message}"))
     failures += [failure for run in resumed for failure in run.failures()]
     failures += together.failures() if together else []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+from gguf_graft.measure.drafting import with_the_head
 from gguf_graft.measure.transcripts import Case
 from gguf_graft.serving.client import Client
 
@@ -41,7 +42,9 @@ def request_for(case: Case, prompt: list[int], *, cached: bool) -> dict[str, obj
 
 
 def ask(client: Client, case: Case, prompt: list[int], *, cached: bool) -> Answer:
-    return client.post("/completion", request_for(case, prompt, cached=cached), "tokens", "timings")
+    request = request_for(case, prompt, cached=cached)
+    request |= with_the_head(client, 3) if case.tests_head else {}
+    return client.post("/completion", request, "tokens", "timings")
 
 
 def divergence(case: Case, ours: Answer, theirs: Answer) -> Divergence | None:

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
 from gguf_graft.findings import REPORT_VERSION, Finding, failed
-from gguf_graft.measure.drafting import Drafts
+from gguf_graft.measure.drafting import Drafts, with_the_head
 from gguf_graft.measure.probe.depth import (
     DepthResult,
     DepthTiming,
@@ -16,7 +16,7 @@ from gguf_graft.measure.probe.depth import (
     time_depth,
 )
 from gguf_graft.measure.prompts import PROBE_PROMPTS
-from gguf_graft.measure.samples import Sample, Spread, ask
+from gguf_graft.measure.samples import GREEDY, Sample, Spread, ask
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.results.files import Curve, Figure, Metric, Point
 from gguf_graft.results.speedups import is_loss, typical
@@ -129,6 +129,8 @@ class _Side:
 
     prompts: dict[str, Timing] = field(default_factory=dict)
     depths: dict[int, DepthTiming] = field(default_factory=dict)
+    head: Drafts | None = None
+    """Of untimed replies that had to use the head, if the server chooses its drafts."""
 
     @property
     def samples(self) -> dict[str, list[Sample]]:
@@ -199,6 +201,12 @@ def _measure(client: Client, work: Workload, label: str, observer: Observer) -> 
         check_depth(max(work.depths), work.tokens, client.context())
     ask(client, next(iter(work.texts.values())), min(work.tokens, 64))  # the warm-up
     side = _Side()
+    if forced := with_the_head(client):
+        trials = (
+            ask(client, text, min(work.tokens, 64), {**GREEDY, **forced})
+            for text in work.texts.values()
+        )
+        side = _Side(head=Drafts.total(trial.drafts for trial in trials))
     for depth in work.depths:
         questions = list(islice(cycle(work.texts.values()), work.runs))
         side.depths[depth] = time_depth(client, depth, questions, work.tokens)
@@ -249,7 +257,7 @@ def _report(
         failures.append(failed("empty-output", message, hint))
     # Lookup rightly drafts nothing where nothing repeats.
     only_looks_up = settings and settings.lookup and not settings.serving.draft
-    if drafted.samples and not only_looks_up and (failure := drafts.failure()):
+    if drafted.samples and not only_looks_up and (failure := (drafted.head or drafts).failure()):
         failures.append(failure)
     if plain.drafts.drafted:
         hint = "Start the plain server with `graft serve --draft 0`."

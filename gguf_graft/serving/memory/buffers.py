@@ -172,7 +172,7 @@ class Footprint:
                 parts.append(
                     placed("head weights", _stored(_tensors(target.head), rules), 0, depth)
                 )
-            if kind == "head" and rules.replays and rules.on_card:
+            if kind == "head" and rules.replays and rules.on_card and depth >= first:
                 parts.append(Part("draft vocabulary", *_draft_vocabulary(target)))
             if drafter is not target:
                 parts.append(

@@ -48,6 +48,7 @@ struct common_speculative_auto::impl {
     common_speculative * spec;
 
     const bool has_lookup;
+    const int  n_head_max;
 
     const std::vector<double> synth_probs;
     std::mt19937              synth_rng;
@@ -57,12 +58,15 @@ struct common_speculative_auto::impl {
     std::vector<sequence>           seqs;
     std::vector<policy_t::sequence> round;
 
+    int n_head_asked = 0; // for this round, which then teaches the policy no costs
+
     int32_t n_batch_timed = 0; // the size of the batch that is being timed, 0 if none is
     int64_t t_batch_start = 0;
 
     impl(common_speculative * spec, int n_seq, size_t n_ctx, const policy_t::limits & lim) :
         spec(spec),
         has_lookup(lim.n_lookup > 0),
+        n_head_max(lim.n_head),
         synth_probs(spec ? common_speculative_get_synth_probs(spec) : std::vector<double>()),
         policy(n_seq, lim),
         seqs(n_seq, { common_speculative_lookup(has_lookup ? n_ctx : 0) }) {}
@@ -93,7 +97,9 @@ struct common_speculative_auto::impl {
 
         LOG_DBG("%s: the head took %d us\n", __func__, (int) t_us);
 
-        policy.drafted(t_us);
+        if (n_head_asked == 0) {
+            policy.drafted(t_us);
+        }
 
         for (auto & r : round) {
             auto & seq = seqs[r.id];
@@ -156,8 +162,10 @@ void common_speculative_auto::begin(llama_seq_id seq_id, const llama_tokens & pr
     pimpl->policy.begin(seq_id);
 }
 
-void common_speculative_auto::add(llama_seq_id seq_id, const common_speculative_draft_params & dp) {
+void common_speculative_auto::add(llama_seq_id seq_id, const common_speculative_draft_params & dp, int32_t n_head) {
     auto & seq = pimpl->seqs[seq_id];
+
+    pimpl->n_head_asked = std::max(pimpl->round.empty() ? 0 : pimpl->n_head_asked, std::min(n_head, pimpl->n_head_max));
 
     seq.request = dp;
     seq.n_draft = 0;
@@ -180,12 +188,18 @@ void common_speculative_auto::draft(bool has_replay) {
         return;
     }
 
-    const int n_head = self.policy.plan(self.round);
+    const int n_head = self.n_head_asked > 0 ? self.n_head_asked : self.policy.plan(self.round);
     if (n_head > 0) {
         self.draft_head(n_head);
     }
 
-    self.policy.choose(self.round);
+    if (self.n_head_asked == 0) {
+        self.policy.choose(self.round);
+    } else {
+        for (auto & r : self.round) {
+            r.n_draft = r.head_p.size();
+        }
+    }
 
     for (const auto & r : self.round) {
         auto & seq = self.seqs[r.id];
@@ -203,7 +217,7 @@ void common_speculative_auto::draft(bool has_replay) {
             q->resize(r.from_lookup ? 0 : r.n_draft);
         }
 
-        self.n_batch_timed += 1 + r.n_draft;
+        self.n_batch_timed += self.n_head_asked == 0 ? 1 + r.n_draft : 0;
 
         LOG_DBG("%s: seq %d: the head drafted %d, the match is %d long, verifying %d from the %s\n",
                 __func__, r.id, (int) r.head_p.size(), r.n_match, r.n_draft, r.from_lookup ? "lookup" : "head");

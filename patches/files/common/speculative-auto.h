@@ -17,8 +17,8 @@ public:
 
     void begin(llama_seq_id seq_id, const llama_tokens & prompt);
 
-    // Joins the next round, also with no room for a draft.
-    void add(llama_seq_id seq_id, const common_speculative_draft_params & dp);
+    // Joins the next round, also with no room for a draft. Unless n_head is 0, that round drafts so many with the head.
+    void add(llama_seq_id seq_id, const common_speculative_draft_params & dp, int32_t n_head);
 
     // Fills the results of the sequences that have joined. If the batch is to hold a replay too, they stay empty.
     void draft(bool has_replay);

@@ -7,12 +7,19 @@
 #include <fstream>
 #include <set>
 
+#ifdef __ELF__
+// so that the server also runs on a ggml without it
+#pragma weak ggml_batch_invariant
+#endif
+
 static constexpr uint32_t CUTS_MAGIC = 0x54554353; // "SCUT"
 
 void server_grid::init(const llama_context * ctx) {
     const char * off = std::getenv("LLAMA_NO_PROMPT_GRID");
 
-    width = ggml_batch_invariant() && !(off && std::string(off) == "1") ? llama_n_ubatch(ctx) : 0;
+    const auto is_invariant = &ggml_batch_invariant;
+
+    width = is_invariant && is_invariant() && !(off && std::string(off) == "1") ? llama_n_ubatch(ctx) : 0;
     vocab = llama_model_get_vocab(llama_get_model(ctx));
 }
 
