@@ -1,5 +1,6 @@
 """A tiny cmake project with llama.cpp's target names, so that build logic runs for real."""
 
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -65,7 +66,7 @@ def programs(tmp_path, monkeypatch, driver):
 def driver(monkeypatch):
     """Stand in for NVIDIA's driver: with an RTX 3060 of each compute capability, or a fault."""
 
-    def install(*capabilities, version="580.65", fault=None):
+    def install(*capabilities, version="580.65", fault=None, display=False):
         def start():
             if fault:
                 raise pynvml.NVMLError(fault)
@@ -86,11 +87,14 @@ def driver(monkeypatch):
             "DeviceGetCount": lambda: len(capabilities),
             "DeviceGetHandleByIndex": lambda index: index,
             "DeviceGetCudaComputeCapability": capability,
+            "DeviceGetUUID": lambda index: f"GPU-{uuid.UUID(int=index)}",
+            "DeviceGetDisplayActive": lambda _: display,
             "DeviceGetName": lambda _: "RTX 3060",
             "DeviceGetMemoryInfo": lambda _: memory,
             "DeviceGetComputeRunningProcesses": lambda _: users,
         }.items():
             monkeypatch.setattr(pynvml, f"nvml{name}", answer)
 
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     install(fault=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     return install

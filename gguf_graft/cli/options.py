@@ -37,6 +37,10 @@ def memory_size(text: str) -> int:
     return int(float(found[1]) * (1 << (30 if unit == "g" else 20)))
 
 
+def _margin(text: str) -> int:
+    return 0 if text.strip() == "0" else memory_size(text)
+
+
 def located(name: str, *, folders: bool = False) -> str:
     """Where to read the model called `name`, by ranges. `folders` admits a checkpoint."""
     from gguf_graft.workflows.naming import locate
@@ -82,6 +86,14 @@ ServedCtx = Annotated[
         parser=token_count,
         envvar="CONTEXT",
         help="Context: 8192, or 64k. By default, the longest that fits on the card.",
+    ),
+]
+Margin = Annotated[
+    int | None,
+    typer.Option(
+        metavar="SIZE",
+        parser=_margin,
+        help="Leave this much of the card free. By default 512M beside a desktop, or else 0.",
     ),
 ]
 DraftLengths = Annotated[
@@ -141,6 +153,7 @@ _LAUNCH: dict[str, object] = {
     ),
     "rpc": _option(list[str], "HOST:PORT,...", "Share the model among these workers."),
     "invariant": Invariant,
+    "margin": None,
     "server": ServerPath,
     "stock": Stock,
 }

@@ -1,6 +1,7 @@
 """From a source and a series of patches to a build, doing only what is not yet done."""
 
 import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -38,7 +39,7 @@ _COMMON_FLAGS = (
     # These make the folder movable. A build's usual search path would end in an empty entry,
     # which loads libraries from the current folder.
     "-DCMAKE_BUILD_WITH_INSTALL_RPATH=ON",
-    "-DCMAKE_INSTALL_RPATH=$ORIGIN",
+    f"-DCMAKE_INSTALL_RPATH={'@loader_path' if sys.platform == 'darwin' else '$ORIGIN'}",
     "-DCMAKE_INSTALL_RPATH_USE_LINK_PATH=ON",
     "-DLLAMA_BUILD_EXAMPLES=OFF",
     "-DLLAMA_BUILD_APP=OFF",

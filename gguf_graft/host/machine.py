@@ -1,9 +1,12 @@
 """What this machine offers a build: cards, cores and memory."""
 
+import ctypes
 import math
 import os
 import platform
 import re
+import sys
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +17,8 @@ import psutil
 import pynvml
 
 MIB, GIB = 1 << 20, 1 << 30
+
+WSL_LIBRARY = Path("/usr/lib/wsl/lib/libnvidia-ml.so.1")
 
 T = TypeVar("T")
 
@@ -50,7 +55,7 @@ def driver_version() -> tuple[int, ...]:
 def driver_fault() -> str | None:
     """Why a driver that is installed does not answer."""
     try:
-        pynvml.nvmlInit()
+        _start_driver()
     except pynvml.NVMLError as error:
         return None if error.value == pynvml.NVML_ERROR_LIBRARY_NOT_FOUND else str(error)
     return None
@@ -60,6 +65,12 @@ def card_memory_of(pid: int) -> int | None:
     """The bytes that a process holds on NVIDIA cards, if the driver says."""
     lists = _ask_cards(pynvml.nvmlDeviceGetComputeRunningProcesses)
     return sum(p.usedGpuMemory or 0 for found in lists for p in found if p.pid == pid) or None
+
+
+def card_is_shared() -> bool:
+    """Whether a card drives a display, or is under Windows, which pages when a card is full."""
+    on_windows = sys.platform == "win32" or WSL_LIBRARY.exists()
+    return on_windows or any(_ask_cards(pynvml.nvmlDeviceGetDisplayActive))
 
 
 def card_architectures() -> tuple[str, ...]:
@@ -112,11 +123,35 @@ def _ask_cards(question: Callable[[object], T]) -> list[T]:
     """The answer of each card that gives one."""
     answers = []
     with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
+        _start_driver()
+        visible = visible_cards() if "CUDA_VISIBLE_DEVICES" in os.environ else None
         for index in range(pynvml.nvmlDeviceGetCount()):
             with suppress(pynvml.NVMLError):
-                answers.append(question(pynvml.nvmlDeviceGetHandleByIndex(index)))
+                handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+                if visible is None or pynvml.nvmlDeviceGetUUID(handle) in visible:
+                    answers.append(question(handle))
     return answers
+
+
+def _start_driver() -> None:
+    if WSL_LIBRARY.exists():  # its folder may not be on the search path
+        ctypes.CDLL(str(WSL_LIBRARY))
+    pynvml.nvmlInit()
+
+
+def visible_cards() -> set[str] | None:
+    """The ids of the cards that CUDA shows. It is asked, since it numbers them its own way."""
+    try:
+        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return None
+    found, count, name = set(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if cuda.cuInit(0) == 0:
+        cuda.cuDeviceGetCount(ctypes.byref(count))
+    for device in range(count.value):
+        cuda.cuDeviceGetUuid(name, device)
+        found.add(f"GPU-{uuid.UUID(bytes=name.raw)}")
+    return found
 
 
 def _control_groups(controller: str, root: Path) -> Iterator[Path]:

@@ -51,6 +51,8 @@ class ServeSettings:
     adaptive: bool = False
     """The server chooses each round's draft. `serving.draft` and `lookup` are then its limits."""
     architecture: str | None = None
+    margin: int | None = None
+    """The bytes of a card to leave free. None leaves that to graft."""
     keep_bytes: int = 0
     keep_folder: Path | None = None
     """How much of its conversations the server saves to disk, and where, if not in the cache."""
@@ -219,6 +221,7 @@ def serve_settings(
     invariant: bool = True,
     server_args: Sequence[str] = (),
     allow_no_key: bool = False,
+    margin: int | None = None,
     opened: dict[str, Model] | None = None,
     observer: Observer = SILENT,
 ) -> ServeSettings:
@@ -277,6 +280,7 @@ def serve_settings(
         ctx_is_chosen=ctx is not None or is_own_recipe,
         drafting_is_chosen=draft is not None or lookup is not None or is_own_recipe,
         architecture=target.architecture,
+        margin=margin,
     )
     if settings.slots > 1 and settings.can_share and own.switch("--kv-unified") is None:
         settings = replace(settings, server_args=("--kv-unified", *server_args))

@@ -26,6 +26,7 @@ class Launch:
     recipe: str | None = None
     rpc: Sequence[str] | None = None
     invariant: bool = True
+    margin: int | None = None
     server: str | None = None
     stock: bool = False
 

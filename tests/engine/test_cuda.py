@@ -1,6 +1,9 @@
 """No one machine has these toolkits and cards, so scripts stand in for their programs."""
 
+import ctypes
+import uuid
 import zipfile
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -17,6 +20,7 @@ def nvcc(programs, home, monkeypatch):
     monkeypatch.setattr(toolkits, "INSTALL_ROOTS", ())
     for name in ("CUDACXX", "CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH", "CUDAHOSTCXX"):
         monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
 
     def make(release: str, architectures: str, rules: str = ""):
         return programs(
@@ -32,9 +36,9 @@ def nvcc(programs, home, monkeypatch):
 
 
 def test_a_newer_nvcc_later_on_the_path_is_used_for_a_newer_card(nvcc, driver):
-    driver((12, 0))
-    old = nvcc("11.5", "75 86")
-    with pytest.raises(BuildError, match=r"11\.5.*architecture 120") as caught:
+    driver((12, 0), version="570.1")
+    old = nvcc("11.8", "75 86")
+    with pytest.raises(BuildError, match=r"11\.8.*architecture 120") as caught:
         fork.choose_target(None)
     assert "CUDA 12.8 or newer" in caught.value.hint
 
@@ -59,11 +63,80 @@ def test_each_card_that_answers_is_counted(driver):
     assert machine.card_architectures() == ()
 
 
-def test_a_card_without_a_toolkit(nvcc, driver):
-    driver((8, 6))
-    assert fork.choose_target(None) == Target()
+def write_wheel(folder, name, files):
+    with zipfile.ZipFile(folder / f"{name}-13.0.2-py3-none-any.whl", "w") as wheel:
+        info = f"{name}-13.0.2.dist-info"
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 13.0.2")
+        wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
+        wheel.writestr(f"{info}/RECORD", "")
+        for file, text in files.items():
+            entry = zipfile.ZipInfo(f"nvidia/cu13/{file}")
+            entry.external_attr = 0o100755 << 16
+            wheel.writestr(entry, text)
+
+
+def test_without_a_toolkit_the_cpu_is_taken_with_the_cause_and_what_to_install(nvcc, driver):
+    driver((8, 6), version="550.1")
+    notes = []
+    assert fork.choose_target(None, SimpleNamespace(note=notes.append)) == Target()
+    assert "nvcc was not found. Install the CUDA toolkit 12.9" in notes[0]
+    assert "or driver 580 or newer" in notes[0]
     with pytest.raises(BuildError, match="nvcc was not found"):
         fork.choose_target("native")
+
+
+def test_the_toolkit_is_one_that_the_driver_can_run_and_that_compiles_the_patches(nvcc, driver):
+    driver((8, 6), version="550.1")
+    nvcc("11.7", "86")
+    with pytest.raises(BuildError, match=r"11\.7.* too old"):
+        fork.choose_target(None)
+    newest, suited = nvcc("13.0", "86"), nvcc("12.4", "86")
+    assert f"-DCMAKE_CUDA_COMPILER={suited}" in fork.choose_target(None).flags
+    driver((8, 6), version="580.1")
+    assert f"-DCMAKE_CUDA_COMPILER={newest}" in fork.choose_target(None).flags
+
+
+def test_a_compiler_is_fetched_once_for_a_driver_that_can_run_it(
+    nvcc, driver, home, tmp_path, monkeypatch
+):
+    driver((8, 6))
+    script = nvcc("13.0", "86")
+    write_wheel(tmp_path, "nvidia_cuda_nvcc", {"bin/nvcc": script.read_text()})
+    script.unlink()
+    nvcc("11.5", "86")
+    write_wheel(tmp_path, "nvidia_cuda_runtime", {"lib/libcudart.so.13": ""})
+    for name in ("cuda_crt", "nvvm", "cuda_cccl"):
+        write_wheel(tmp_path, f"nvidia_{name}", {})
+    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
+    flags = fork.choose_target(None).flags
+    assert f"-DCMAKE_CUDA_COMPILER={home}/cuda/nvcc-13.0/nvidia/cu13/bin/nvcc" in flags
+    monkeypatch.delenv("PIP_FIND_LINKS")
+    assert fork.choose_target(None).flags == flags
+
+
+def test_only_the_cards_that_cuda_shows_are_counted(driver, monkeypatch):
+    driver((6, 1), (8, 6))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    cuda = SimpleNamespace(
+        cuInit=lambda _: 0,
+        cuDeviceGetCount=lambda count: setattr(count._obj, "value", 1),
+        cuDeviceGetUuid=lambda name, _: setattr(name, "raw", uuid.UUID(int=1).bytes),
+    )
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: cuda)
+    assert (machine.card_architectures(), len(machine.cards())) == (("86",), 1)
+    cuda.cuInit = lambda _: 100  # no device
+    assert machine.cards() == []
+
+
+def test_under_wsl_the_driver_s_library_is_loaded_from_its_folder(driver, tmp_path, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(ctypes, "CDLL", loaded.append)
+    monkeypatch.setattr(machine, "WSL_LIBRARY", tmp_path / "libnvidia-ml.so.1")
+    driver((8, 6))
+    assert (machine.card_is_shared(), loaded) == (False, [])
+    machine.WSL_LIBRARY.touch()
+    assert machine.cards() and machine.card_is_shared()
+    assert loaded == [str(machine.WSL_LIBRARY)]
 
 
 def test_an_older_compiler_becomes_the_host_when_the_default_is_too_new(nvcc, programs):
@@ -99,16 +172,7 @@ def test_cublas_and_nvml_are_installed_once_for_a_toolkit_without_them(
         "nvidia_nvml_dev": ["include/nvml.h"],
     }
     for name, files in wheels.items():
-        with zipfile.ZipFile(tmp_path / f"{name}-13.0.2-py3-none-any.whl", "w") as wheel:
-            info = f"{name}-13.0.2.dist-info"
-            wheel.writestr(
-                f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: 13.0.2"
-            )
-            wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
-            wheel.writestr(f"{info}/RECORD", "")
-            for file in files:
-                wheel.writestr(f"nvidia/cu13/{file}", "")
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
+        write_wheel(tmp_path, name, dict.fromkeys(files, ""))
     monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
 
     flags = fork.choose_target("86").flags

@@ -244,6 +244,23 @@ def test_a_partial_offload_is_planned_however_it_is_asked_for(command, big, tmp_
     assert command(*small, "--", "-ngl", 6).code == 0
 
 
+def test_a_card_that_drives_a_desktop_keeps_a_margin_that_can_be_changed(
+    command, big, card, driver
+):
+    server = card(10000)
+
+    def plan(*more):
+        report = command("fit", big, "--server", server, "--json", *more, "--", "-np", 1).json
+        return report["margin"] // MIB, report["largest_ctx"]
+
+    driver((8, 6), display=True)
+    usual, none, wide = plan(), plan("--margin", 0), plan("--margin", "2G")
+    assert [margin for margin, _ in (none, usual, wide)] == [0, 512, 2048]
+    assert none[1] > usual[1] > wide[1]
+    served = command("serve", big, "--server", server, "--dry-run", "--margin", "2G", "-np", 1).out
+    assert f" -c {wide[1]} " in served
+
+
 def test_serve_refuses_what_cannot_fit(command, big, card, monkeypatch):
     monkeypatch.setenv("CONTEXT", "256k")
     result = command("serve", big, "--server", card(10000))

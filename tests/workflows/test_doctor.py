@@ -74,7 +74,8 @@ def test_a_bare_machine(command, programs, driver, home, no_toolkit):
     [
         ("580.65", [(13, 0)], "ok", "13.0 at"),
         ("550.54", [(13, 0)], "error", "too new for driver 550"),
-        ("580.65", [], "error", "nvcc was not found"),
+        ("550.54", [], "error", "nvcc was not found"),
+        ("580.65", [], "ok", "graft will fetch 13.0"),
     ],
 )
 def test_card_driver_and_toolkit(

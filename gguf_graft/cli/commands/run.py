@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gguf_graft.workflows.chat import Conversation
 
 
-@options.grouped(ctx=options.ServedCtx, server_args=None)
+@options.grouped(ctx=options.ServedCtx, margin=options.Margin, server_args=None)
 def run(
     target: options.Target,
     launch: Launch,

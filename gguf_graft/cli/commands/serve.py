@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 Host = Annotated[str, typer.Option(metavar="ADDRESS", help="The address to listen on.")]
 
 
-@options.grouped(ctx=options.ServedCtx)
+@options.grouped(ctx=options.ServedCtx, margin=options.Margin)
 def serve(
     model: options.Model,
     launch: Launch,

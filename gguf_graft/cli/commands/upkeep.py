@@ -24,7 +24,7 @@ def _names(texts: list[str] | None) -> list[str]:
     return [name.strip().lower() for text in texts or [] for name in text.split(",")]
 
 
-@options.grouped(ctx=options.ServedCtx, rpc=None)
+@options.grouped(ctx=options.ServedCtx, margin=options.Margin, rpc=None)
 def fit(
     model: options.Model,
     launch: Launch,

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gguf_graft.engine.backends import nvcc
+from gguf_graft.engine.backends import cuda_wheels, nvcc
 from gguf_graft.engine.backends.cpu import Backend, Target
 from gguf_graft.errors import BuildError
 from gguf_graft.findings import Item
@@ -19,7 +19,6 @@ _CONTEXT, _WORKSPACE, _NEWER_WORKSPACE = 128 * MIB, 192 * MIB, 384 * MIB
 USUAL_OVERHEAD = _CONTEXT + _WORKSPACE
 
 _AMPERE, _HOPPER = 80, 90
-_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 _TERMS = "NVIDIA's, unchanged, under the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
 _TEXTS = (
     *("EULA.txt", "LICENSE"),  # of a toolkit; the others are of wheels
@@ -37,12 +36,15 @@ class Cuda(Backend):
     def detect(self, observer: Observer) -> Target | None:
         if not machine.card_architectures():
             observer.note("No NVIDIA card was found")
-        elif not nvcc.find_toolkits():
-            advice = "To use it, install the CUDA toolkit and run `graft build-fork`"
-            observer.note(f"There is an NVIDIA card but no nvcc. {advice}")
-        else:
-            return self.target("native", observer)
-        return None
+            return None
+        try:
+            nvcc.obtain_toolkit(machine.card_architectures(), _driver(), observer)
+        except BuildError as error:
+            if nvcc.find_toolkits():  # whoever installed one does not want a build for the CPU
+                raise
+            observer.note(f"The NVIDIA card cannot be used: {error.message}. {error.hint}")
+            return None
+        return self.target("native", observer)
 
     def target(self, cards: str, observer: Observer = SILENT) -> Target:
         """A named architecture may be another machine's, so its CPU code is portable too."""
@@ -51,7 +53,7 @@ class Cuda(Backend):
         if not architectures:
             hint = "Name the architecture, as in --cuda-arch 86, or build with --cpu."
             raise BuildError("the driver shows no card to build for", hint)
-        toolkit = nvcc.choose_toolkit(nvcc.find_toolkits(), architectures)
+        toolkit = nvcc.obtain_toolkit(architectures, None if named else _driver(), observer)
         flags = nvcc.cmake_flags(toolkit, architectures, observer)
         return Target(tuple(flags), architectures, toolkit.release, portable=named)
 
@@ -107,26 +109,33 @@ class Cuda(Backend):
             yield Item("card", "ok", f"{card.name}, {mib(card.free)} of {mib(card.total)} free")
         if not cards:
             yield Item("card", "warning", "no NVIDIA card, so models run on the CPU")
-        yield _toolkit(driver[0] if driver else None)
+        yield _toolkit()
 
 
 def _generations() -> list[int]:
     return [int(name) for name in machine.card_architectures()] or [_AMPERE]
 
 
-def _toolkit(driver: int | None) -> Item:
+def _driver() -> int | None:
+    return next(iter(machine.driver_version()), None)
+
+
+def _toolkit() -> Item:
     toolkits, cards = nvcc.find_toolkits(), machine.card_architectures()
     if not (toolkits or cards):
         return Item("CUDA toolkit", "ok", "none, and none is needed")
+    toolkit = None
     try:
-        toolkit = nvcc.choose_toolkit(toolkits, cards)
+        toolkit = nvcc.choose_toolkit(toolkits, cards, _driver())
         host = nvcc.host_compiler(toolkit)
     except BuildError as error:
+        if cards and not toolkit and cuda_wheels.suit(map(nvcc.capability, cards), _driver()):
+            found = (
+                f"{error.message}, so graft will fetch {cuda_wheels.RELEASE} from NVIDIA's wheels"
+            )
+            return Item("CUDA toolkit", "ok", found)
         return Item("CUDA toolkit", "error" if cards else "warning", error.message, error.hint)
     found = f"{toolkit.release} at {toolkit.nvcc}" + (f", with {host}" if host else "")
-    if driver and driver < (needed := _FIRST_DRIVER.get(toolkit.version[0], 0)):
-        advice = f"Install driver {needed} or newer, or an older toolkit."
-        return Item("CUDA toolkit", "error", f"{found} is too new for driver {driver}", advice)
     return Item("CUDA toolkit", "ok", found)
 
 

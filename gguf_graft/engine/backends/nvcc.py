@@ -3,10 +3,12 @@
 import os
 import re
 import shlex
+import shutil
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from gguf_graft.engine.backends import cuda_wheels
 from gguf_graft.errors import BuildError, InputError
 from gguf_graft.host import cache
 from gguf_graft.host.pip import install_wheels
@@ -20,6 +22,8 @@ _FIRST_TOOLKIT = {
     80: "11.0", 86: "11.1", 87: "11.4", 88: "13.0", 89: "11.8", 90: "11.8",
     100: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9",
 }  # fmt: skip
+_OLDEST = (11, 8)  # that compiles the patches
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
 _WHEEL_WITH = {"cublas_v2.h": "nvidia-cublas", "nvml.h": "nvidia-nvml-dev"}
 
 
@@ -62,26 +66,56 @@ def runs_on(architecture: str, card: str) -> bool:
 
 
 def find_toolkits() -> list[Toolkit]:
-    """Every nvcc that answers: those that the environment names, on PATH, then in usual places."""
+    """Every nvcc that answers: named by the environment, on PATH, in usual places, then ours."""
     named = [os.environ.get(name) for name in ("CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH")]
-    candidates = [
-        Path(os.environ.get("CUDACXX", "")),
-        *(Path(root, "bin/nvcc") for root in named if root),
-        *(Path(folder, "nvcc") for folder in os.get_exec_path()),
-        *(nvcc for root in INSTALL_ROOTS for nvcc in sorted(root.glob("cuda*/bin/nvcc"))[::-1]),
+    folders = [
+        *(Path(root, "bin") for root in named if root),
+        *os.get_exec_path(),
+        *(folder for root in INSTALL_ROOTS for folder in sorted(root.glob("cuda*/bin"))[::-1]),
+        cuda_wheels.root() / "bin",
     ]
+    programs = [os.environ.get("CUDACXX"), *(shutil.which("nvcc", path=each) for each in folders)]
+    candidates = map(Path, filter(None, programs))
     found = (_ask(nvcc) for nvcc in dict.fromkeys(candidates) if nvcc.is_file())
     return list(dict.fromkeys(toolkit for toolkit in found if toolkit))
 
 
-def choose_toolkit(toolkits: Sequence[Toolkit], architectures: Iterable[str]) -> Toolkit:
-    """The first toolkit that can compile for all of `architectures`."""
-    if not toolkits:
-        raise BuildError(
-            "the CUDA compiler nvcc was not found",
-            "Install the CUDA toolkit, point CUDA_HOME at it, or build with --cpu.",
-        )
+def obtain_toolkit(architectures: Sequence[str], driver: int | None, observer: Observer) -> Toolkit:
+    """One that is installed, or else NVIDIA's wheels where they suit."""
+    try:
+        return choose_toolkit(find_toolkits(), architectures, driver)
+    except BuildError as error:
+        if not cuda_wheels.suit(map(capability, architectures), driver):
+            raise
+        observer.note(error.message[0].upper() + error.message[1:])
+    cuda_wheels.fetch(observer)
+    return choose_toolkit(find_toolkits(), architectures, driver)
+
+
+def choose_toolkit(
+    toolkits: Sequence[Toolkit], architectures: Iterable[str], driver: int | None = None
+) -> Toolkit:
+    """The first toolkit that can compile for all of `architectures`, and that `driver` can run."""
     wanted = {capability(name) for name in architectures}
+
+    def runs(major: int) -> bool:
+        return driver is None or driver >= _FIRST_DRIVER.get(major, max(_FIRST_DRIVER.values()))
+
+    usable = [each for each in toolkits if each.version >= _OLDEST and runs(each.version[0])]
+    if not usable:
+        cause = "the CUDA compiler nvcc was not found"
+        for first in toolkits[:1]:
+            fault = "too old for graft's kernels"
+            fault = fault if first.version < _OLDEST else f"too new for driver {driver}"
+            cause = f"CUDA {first.release} ({first.nvcc}) is {fault}"
+        release = "12.9" if runs(12) else "11.8"
+        hint = f"Install the CUDA toolkit {release} and point CUDA_HOME at it"
+        if cuda_wheels.suit(wanted, None):
+            hint += (
+                f", or driver {cuda_wheels.DRIVER} or newer, with which graft fetches a compiler"
+            )
+        raise BuildError(cause, f"{hint}; or build with --cpu.")
+    toolkits = usable
     for toolkit in toolkits:
         if wanted <= toolkit.architectures:
             return toolkit

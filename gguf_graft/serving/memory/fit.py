@@ -18,6 +18,7 @@ FIT_VERSION = 1
 SHORTEST_CTX = 2048
 """A context that graft chooses is at least this long, or else the model does not fit."""
 
+_DESKTOP_MARGIN = 512 * MIB
 _DOUBT_MARGIN = 256 * MIB
 _UNKNOWN_MARGIN = 1024 * MIB  # llama-server's own, within which it moves no layer to the CPU
 
@@ -40,6 +41,8 @@ class Budget:
     rules: Rules
     overhead: int = 0
     cards: int = 1
+    reserved: int = 0
+    """Left to other programs. It is part of a report's margin."""
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,8 @@ def find_budget(
     replays = build.has("src/llama-delta-steps.cpp") if build else is_fork
     if vram is not None:  # as of an RTX 30 or 40
         is_direct = is_fork and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
-        return Budget(vram, "given", Rules(True, is_direct, is_fork, replays), USUAL_OVERHEAD)
+        rules = Rules(True, is_direct, is_fork, replays)
+        return Budget(vram, "given", rules, USUAL_OVERHEAD, reserved=settings.margin or 0)
     cards = [] if settings.kept_off_card else (build or best_backend()).cards()
     if not cards:
         return Budget(
@@ -123,12 +127,14 @@ def find_budget(
     # A build names its devices after their back end. One that is not known is sized as the first.
     named = (each for each in BACKENDS if cards[0].name.lower().startswith(each.name))
     backend = next(named, BACKENDS[0]) if build else best_backend()
+    usual = _DESKTOP_MARGIN * machine.card_is_shared()
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
         Rules(True, is_fork and backend.attends_directly(), is_fork, replays),
         backend.overhead(started=build is not None) * len(cards),
         len(cards),
+        usual if settings.margin is None else settings.margin,
     )
 
 
@@ -141,9 +147,9 @@ def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -
         doubts.append("the compute buffers of a model that is partly on the CPU are approximated")
     if budget.cards > 1:
         doubts.append("the blocks are taken to divide evenly among the cards")
-    margin = 0
+    margin = budget.reserved
     if doubts and budget.rules.on_card:
-        margin = (_DOUBT_MARGIN if footprint.is_known else _UNKNOWN_MARGIN) * budget.cards
+        margin += (_DOUBT_MARGIN if footprint.is_known else _UNKNOWN_MARGIN) * budget.cards
     room = budget.size - budget.overhead - margin
 
     def largest(chosen: ServeSettings) -> int:
