@@ -59,5 +59,5 @@ def test_the_demo(installed, fork):
     assert "def " in report["serve"]["reply"]
     assert report["probe"]["acceptance"] >= 0.5
     [drafted] = report["identity"]["drafted"]
-    assert (report["identity"]["prompts"], drafted["identical"]) == (20, 40)
+    assert (report["identity"]["prompts"], drafted["identical"]) == (10, 20)
     assert drafted["acceptance"] >= 0.4

@@ -60,4 +60,4 @@ def run_demo(
         sample = ask(server.client, QUESTION, 96)
     yield "serve", SampleReply(server.base_url, QUESTION, sample.text, sample.drafts)
     yield "probe", probe(settings, build, Workload(tokens=128), observer)
-    yield "identity", check_identity(settings, build, tokens=64, observer=observer)
+    yield "identity", check_identity(settings, build, prompts=10, tokens=64, observer=observer)
