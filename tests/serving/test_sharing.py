@@ -6,6 +6,7 @@ The context is four pages of 256 cells, so that runs of cells are moved and repl
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 
 import pytest
@@ -21,6 +22,8 @@ from gguf_graft.serving.settings import serve_settings
 from gguf_graft.serving.tunings import untuned
 from gguf_graft.workflows.launch import fit
 from tools.engine.lab import made_up_prompt
+from tools.sapling.export import write_random
+from tools.sapling.shapes import SAPLING
 from tools.tiny_models import FAMILIES
 
 DONOR = assets.SAPLING_DONOR
@@ -115,6 +118,18 @@ def test_also_in_other_architectures(fork, tmp_path, family):
     with start_server(settings_of(model, *stretched, "-np", "4", draft=2), fork) as server:
         assert server.client.properties()["independent_slots"]
         assert scores(visit_all(server, 6)) == expected
+
+
+def test_also_where_a_large_vocabulary_has_the_drafts_judged_in_threads(fork, tmp_path):
+    model = tmp_path / "model.gguf"
+    write_random(model, "Q8_0", replace(SAPLING, vocab=65536), head=True)
+    requests = [request_of(number, 4096) | {"n_predict": 12} for number in (1, 3, 5)]
+    found = []
+    for slots in (1, 3):
+        settings = settings_of(model, "-np", str(slots), draft=1)
+        with start_server(settings, fork) as server, ThreadPoolExecutor(slots) as pool:
+            found.append(scores(pool.map(server.client.post, ["/completion"] * 3, requests)))
+    assert found[0] == found[1]
 
 
 def test_the_engine_and_the_table_agree_on_which_architectures_share(fork):

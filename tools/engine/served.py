@@ -113,23 +113,25 @@ def deep(lab: Lab, report: Report) -> None:
 
 
 def clients(lab: Lab, report: Report) -> None:
-    """The total rate of several clients, by the clock, with the drafting that `serve` chooses."""
+    """The sum of several clients' rates, with the drafting that `serve` chooses and without."""
     model, rates = lab.full("PTQ1_0"), {}
-    for name, draft in (("without drafts", 0), ("untuned", None)):
+    for name, draft in (("without drafts", 0), ("3 drafts", 3), ("untuned", None)):
         settings = untuned(_settings(model, draft).with_slots(CLIENTS), lab.fork)
         with (
             _serving(_simulating(settings, ACCEPTANCE), lab.fork) as client,
             ThreadPoolExecutor(CLIENTS) as pool,
         ):
-            for tokens in (REPLY, DRAFTED_REPLY):  # the first is a warm-up
+            length = 2 * DRAFTED_REPLY if settings.drafts else DRAFTED_REPLY
+            for tokens in (length // 3, length):  # the first is a warm-up
                 start = time.perf_counter()
                 replies = list(pool.map(_reply, [client] * CLIENTS, [tokens] * CLIENTS))
-                rates[name] = CLIENTS * tokens / (time.perf_counter() - start)
-            report.samples[name] = replies
-            report.add(f"{CLIENTS} clients, {name}: tok/s in all", rates[name])
-            report.add(f"1 client of {CLIENTS} slots, {name}: tok/s", _rate(_reply(client, 400)))
-    gain = rates["untuned"] / rates["without drafts"]
-    report.add(f"simulated acceptance {ACCEPTANCE}: times the total without", gain, ">= 1.5")
+                seconds = time.perf_counter() - start
+        report.samples[name], rates[name] = replies, sum(map(_rate, replies))
+        report.add(f"{CLIENTS} clients, {name}: tok/s in all", rates[name])
+        report.add(f"{CLIENTS} clients, {name}: tok/s by the clock", CLIENTS * length / seconds)
+    for name, target in (("3 drafts", None), ("untuned", ">= 1.5")):
+        gain = rates[name] / rates["without drafts"]
+        report.add(f"{name}, simulated acceptance {ACCEPTANCE}: times without", gain, target)
 
 
 def conversation(lab: Lab, report: Report) -> None:

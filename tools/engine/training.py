@@ -29,7 +29,7 @@ PHASES = {"1/3": "writing", "2/3": "learning", "3/3": "scoring"}
 
 def tuning(lab: Lab, report: Report) -> None:
     head = lab.folder / "sapling-tuned.gguf"
-    options = TrainOptions(tokens=3_000_000)
+    options = TrainOptions(tokens=8_000_000)
     done = train(
         assets.SAPLING_TRUNK, head, options, start=assets.SAPLING_DONOR, build=lab.fork, force=True
     )

@@ -54,9 +54,37 @@ public:
     std::vector<ggml_tensor *> positions; // of each step
 };
 
+// The cells that each step writes to, for several sequences. It is set after the cache's own input, which it picks from.
+class chain_cells : public llm_graph_input_i {
+public:
+    chain_cells(const ggml_tensor * all, size_t n_seqs) : all(all), n_seqs(n_seqs) {}
+
+    void set_input(const llama_ubatch * ubatch) override {
+        for (size_t s = 0; s < n_seqs; ++s) {
+            const char * from = (const char *) all->data + s*(ubatch->n_tokens/n_seqs)*all->nb[0];
+
+            for (ggml_tensor * cells : steps) {
+                const size_t size = ggml_nbytes(cells)/n_seqs;
+
+                ggml_backend_tensor_set(cells, from, s*size, size);
+                from += size;
+            }
+        }
+    }
+
+    bool can_reuse(const llm_graph_params &) override { return true; }
+
+    const ggml_tensor * all;
+    const size_t        n_seqs;
+
+    std::vector<ggml_tensor *> steps;
+};
+
 struct chain_graph : llm_graph_mtp_block {
     const int64_t n_seqs = ubatch.n_seqs_unq;
     const int64_t length = n_tokens/n_seqs;
+
+    chain_cells * picked = nullptr;
 
     chain_graph(const llm_graph_params & params, int64_t n_drafts, const llama_mtp_vocab & vocab) : llm_graph_mtp_block(params) {
         const int64_t n_known = length - (n_drafts - 1);
@@ -70,6 +98,12 @@ struct chain_graph : llm_graph_mtp_block {
         ggml_tensor * state = inp->states;
 
         with_cache([&](auto * cache) {
+            if (n_seqs > 1) {
+                ggml_build_forward_expand(gf, cache->self_k_idxs);
+                ggml_build_forward_expand(gf, cache->self_v_idxs);
+                picked = static_cast<chain_cells *>(res->add_input(std::make_unique<chain_cells>(cache->self_k_idxs, n_seqs)));
+            }
+
             for (int64_t step = 0; step < n_drafts; ++step) {
                 const int64_t n_rows = step == 0 ? n_known : 1;
 
@@ -79,9 +113,11 @@ struct chain_graph : llm_graph_mtp_block {
 
                 ggml_tensor * logits = vocab.build_logits(*this, state);
 
-                embd = for_each_sequence([&](int64_t s) {
-                    return vocab.build_embedding(*this, build_choice(n_seqs == 1 ? logits : ggml_view_1d(ctx0, logits, logits->ne[0], s*logits->nb[1])));
-                });
+                for (int64_t s = 0; s < n_seqs; ++s) {
+                    ggml_tensor * row = build_choice(n_seqs == 1 ? logits : ggml_view_1d(ctx0, logits, logits->ne[0], s*logits->nb[1]));
+
+                    embd = s == 0 ? vocab.build_embedding(*this, row) : ggml_concat(ctx0, embd, vocab.build_embedding(*this, row), 1);
+                }
             }
         });
     }
@@ -92,15 +128,6 @@ struct chain_graph : llm_graph_mtp_block {
         return t;
     }
 
-    // joins the rows that f gives
-    ggml_tensor * for_each_sequence(const std::function<ggml_tensor * (int64_t)> & f) const {
-        ggml_tensor * rows = f(0);
-        for (int64_t s = 1; s < n_seqs; ++s) {
-            rows = ggml_concat(ctx0, rows, f(s), 1);
-        }
-        return rows;
-    }
-
     // stores some consecutive tokens of each sequence, and attends from the last of them
     template <typename T>
     attend_fn attention(T & cache, int64_t first, int64_t n_rows) const {
@@ -109,28 +136,24 @@ struct chain_graph : llm_graph_mtp_block {
             ggml_tensor *       v_idxs = cache.self_v_idxs;
             const llm_attn_mask masks  = cache.self_attn_mask;
 
-            ggml_tensor * cur = for_each_sequence([&](int64_t s) {
-                const auto cells = [&](ggml_tensor * idxs) {
-                    const int64_t per_token = idxs->ne[0]/n_tokens;
-                    return ggml_view_1d(ctx0, idxs, n_rows*per_token, (s*length + first)*per_token*idxs->nb[0]);
-                };
-                const auto own = [&](ggml_tensor * t) {
-                    const int64_t n = t->ne[2]/n_seqs;
-                    return n_seqs == 1 ? t : ggml_view_3d(ctx0, t, t->ne[0], t->ne[1], n, t->nb[1], t->nb[2], s*n*t->nb[2]);
-                };
+            const auto cells = [&](ggml_tensor * idxs) {
+                const int64_t per_token = idxs->ne[0]/n_tokens;
+                return ggml_view_1d(ctx0, idxs, n_rows*per_token, first*per_token*idxs->nb[0]);
+            };
+            const auto last_row = [&](ggml_tensor * mask) {
+                return ggml_view_1d(ctx0, mask, mask->ne[0], (first + n_rows - 1)*mask->nb[1]);
+            };
 
-                ggml_tensor * mask = masks.windows.empty() ? masks.raw : masks.windows[s].mask;
+            // a pool's K and V have the same rows
+            cache.self_k_idxs = picked ? picked->steps.emplace_back(new_input(GGML_TYPE_I64, n_rows*n_seqs)) : cells(k_idxs);
+            cache.self_v_idxs = picked ? cache.self_k_idxs : cells(v_idxs);
 
-                cache.self_k_idxs        = cells(k_idxs);
-                cache.self_v_idxs        = cells(v_idxs);
-                cache.self_attn_mask.raw = ggml_view_1d(ctx0, mask, mask->ne[0], (first + n_rows - 1)*mask->nb[1]);
+            cache.self_attn_mask.raw = last_row(masks.raw);
+            for (auto & window : cache.self_attn_mask.windows) {
+                window.mask = last_row(window.mask);
+            }
 
-                if (!masks.windows.empty()) {
-                    cache.self_attn_mask.windows = { { masks.windows[s].first, cache.self_attn_mask.raw } };
-                }
-
-                return build_attn(&cache, nullptr, nullptr, nullptr, own(q), own(k), own(v), nullptr, nullptr, nullptr, scale, il);
-            });
+            ggml_tensor * cur = build_attn(&cache, nullptr, nullptr, nullptr, q, k, v, nullptr, nullptr, nullptr, scale, il);
 
             cache.self_k_idxs    = k_idxs;
             cache.self_v_idxs    = v_idxs;
