@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib.style
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import EngFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from gguf_graft.results import fidelity
 from gguf_graft.results.files import Metric
@@ -66,6 +66,8 @@ def draw_fidelity(points: Sequence[fidelity.Point]) -> bytes:
         lowest = min(point.interval[0] for point in points)
         if 0 < 10 * lowest < max(point.kl for point in points):
             axes.set_yscale("log")
+            if 1000 * lowest > max(point.kl for point in points):  # or one power of ten may be all
+                axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter(NullFormatter())
         else:

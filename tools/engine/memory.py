@@ -22,7 +22,7 @@ TARGET = "<= 11400"
 
 
 def measure(lab: Lab, report: Report) -> None:
-    arguments = ["-lv", "4", "--fit", "off"]
+    arguments = ["-lv", "4", "-ngl", "99"]
     settings = serve_settings(
         lab.full("PTQ1_0"), ctx=CONTEXT, cache_type="q4_0", server_args=arguments
     )

@@ -16,6 +16,13 @@
 
 int cublasSetSmCountTarget(void * handle, int count);
 
+// RTLD_NEXT would not find a library that Python has loaded for its bindings.
+static void * toolkit(const char * name) {
+    char file[64];
+    snprintf(file, sizeof(file), "lib%s.so.%d", name, CUDART_VERSION / 1000);
+    return dlopen(file, RTLD_NOW);
+}
+
 static void require(CUresult result, const char * what) {
     if (result != CUDA_SUCCESS) {
         fprintf(stderr, "small card: error %d from %s\n", result, what);
@@ -43,12 +50,12 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t * stream, unsigned int flags)
 
 // Kernels and cuBLAS size their grids by this count.
 cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp * found, int device) {
-    const cudaError_t result = FROM(RTLD_NEXT, cudaGetDeviceProperties)(found, device);
+    const cudaError_t result = FROM(toolkit("cudart"), cudaGetDeviceProperties)(found, device);
     found->multiProcessorCount = SHARE;
     return result;
 }
 
 int cublasCreate_v2(void ** handle) {
-    const int result = FROM(RTLD_NEXT, cublasCreate_v2)(handle);
-    return result != 0 ? result : FROM(RTLD_NEXT, cublasSetSmCountTarget)(*handle, SHARE);
+    const int result = FROM(toolkit("cublas"), cublasCreate_v2)(handle);
+    return result != 0 ? result : FROM(toolkit("cublas"), cublasSetSmCountTarget)(*handle, SHARE);
 }

@@ -19,6 +19,7 @@ SHORTEST_CTX = 2048
 """A context that graft chooses is at least this long, or else the model does not fit."""
 
 _DESKTOP_MARGIN = 512 * MIB
+_SLOT_MARGIN = 32 * MIB  # for the further graphs that the card captures
 _DOUBT_MARGIN = 256 * MIB
 _UNKNOWN_MARGIN = 1024 * MIB  # llama-server's own, within which it moves no layer to the CPU
 
@@ -148,6 +149,8 @@ def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -
     if budget.cards > 1:
         doubts.append("the blocks are taken to divide evenly among the cards")
     margin = budget.reserved
+    if settings.shares and budget.rules.on_card:
+        margin += _SLOT_MARGIN * (settings.slots - 1)
     if doubts and budget.rules.on_card:
         margin += (_DOUBT_MARGIN if footprint.is_known else _UNKNOWN_MARGIN) * budget.cards
     room = budget.size - budget.overhead - margin
