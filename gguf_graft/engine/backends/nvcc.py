@@ -68,7 +68,7 @@ def runs_on(architecture: str, card: str) -> bool:
 def find_toolkits() -> list[Toolkit]:
     """Every nvcc that answers: named by the environment, on PATH, in usual places, then ours."""
     named = [os.environ.get(name) for name in ("CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH")]
-    folders = [
+    folders: list[Path | str] = [
         *(Path(root, "bin") for root in named if root),
         *os.get_exec_path(),
         *(folder for root in INSTALL_ROOTS for folder in sorted(root.glob("cuda*/bin"))[::-1]),
