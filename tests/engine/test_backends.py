@@ -1,5 +1,8 @@
 """A back end is one class: nothing else needs to know of it."""
 
+import subprocess
+from pathlib import Path
+
 import pytest
 
 from gguf_graft import assets
@@ -46,3 +49,12 @@ def test_a_third_back_end_is_built_sized_and_examined(abacus, command, project):
     budget = command("fit", assets.SAPLING_TRUNK, "--json").json["budget"]
     assert (budget["source"], budget["overhead"]) == ("free on an abacus", 12345)
     assert "all there" in command("doctor").out
+
+
+def test_only_back_ends_with_kernels_are_given_ternary_weights(fork, tmp_path):
+    ggml, program = fork.source_dir / "ggml", tmp_path / "declining"
+    command = ["c++", Path(__file__).with_name("declining.cpp"), "-o", program]
+    command += [f"-I{ggml / 'include'}", f"-I{ggml / 'src'}", f"-L{fork.bin_dir}", "-lggml-base"]
+    subprocess.run(command, check=True)
+    for name, agreed in {"MTL": b"100", "SYCL": b"100", "Vulkan": b"111"}.items():
+        assert subprocess.check_output([program, name], env=fork.environment()) == agreed

@@ -46,7 +46,7 @@ def backend_ops(
 ) -> tuple[int, list[str]]:
     """How many cases passed, and what failed."""
     command = [str(build.bin_dir / TARGET), "-o", operations, "-p", parameters or "."]
-    command += ["-b", "CUDA0" if build.devices() else "CPU"]
+    command += ["-b", next(iter(build.devices()), "CPU").partition(":")[0]]
     if tool:
         command[:0] = [find_sanitizer(), "--tool", tool, "--error-exitcode", "1"]
     else:

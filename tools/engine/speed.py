@@ -1,9 +1,13 @@
 """The fork on the 27B-shaped PTQ1_0 file beside stock on the Q2_0 file, with q4_0 caches."""
 
 import json
+import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+
+import numpy as np
 
 from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
@@ -11,9 +15,11 @@ from gguf_graft.measure.bindings.numerics import check_numerics
 from gguf_graft.results.files import Curve, Point, make_result
 from gguf_graft.results.subject import Subject
 from gguf_graft.serving.settings import serve_settings
+from gguf_graft.storage import open_model
 from tools.engine.lab import Lab, run_tool
 from tools.engine.small_card import small_card
 from tools.record import Report
+from tools.sapling.shapes import BONSAI_2_5
 
 DEPTHS = "0,8192,32768,120000"
 FLAGS = ("-fa", "on", "-ctk", "q4_0", "-ctv", "q4_0")
@@ -59,9 +65,37 @@ def compare(report: Report, found: dict[str, Curves], targets: dict[str, str]) -
 
 
 def on_cpu(lab: Lab, report: Report) -> None:
-    options = ("-p", 0, "-n", 8, "-r", 3, "-t", machine.usable_cores(), "-ngl", 0, "-dev", "none")
+    threads = machine.usable_cores()
+    options = ("-p", 48, "-n", 8, "-r", 3, "-t", threads, "-ngl", 0, "-dev", "none")
     found = {label: bench(build, model, *options) for label, build, model in contenders(lab)}
-    compare(report, found, {"decode at 0": ">= 0.9"})
+    has_avx512 = "avx512_vnni" in machine.processor().split()
+    compare(report, found, {"decode at 0": f">= {2 + has_avx512}", "prefill at 0": ">= 3"})
+
+    model = lab.full("PTQ1_0")
+    blocks = [t for name, t in open_model(model).tensors.items() if is_read_each_step(name)]
+    rate = found["fork"][0].points[0].median * sum(tensor.size for tensor in blocks) / 1e9
+    report.add("a plain read of memory: GB/s", plain := read_rate(threads))
+    report.add("decoding: share of that", rate / plain)
+
+    settings = serve_settings(model, cache_type="q4_0", server_args=["-t", str(threads)])
+    four = check_numerics(settings, lab.fork, depths=[0], tokens=24, widths=[4]).results[-1]
+    report.add("a batch of 4: single steps", four.cost, "<= 2")
+    report.add("widths that differ", int(not four.identical), "== 0")
+
+
+def is_read_each_step(name: str) -> bool:
+    return not name.startswith(("token_embd.", f"blk.{BONSAI_2_5.blocks}."))
+
+
+def read_rate(threads: int) -> float:
+    """The best GB/s of some passes over 1 GiB for each thread."""
+    arrays, seconds = [np.ones(1 << 27, np.uint64) for _ in range(threads)], []
+    with ThreadPoolExecutor(threads) as pool:
+        for _ in range(5):
+            start = time.perf_counter()
+            list(pool.map(np.bitwise_or.reduce, arrays))
+            seconds.append(time.perf_counter() - start)
+    return threads * arrays[0].nbytes / min(seconds) / 1e9
 
 
 def single_stream(lab: Lab, report: Report) -> None:
