@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 import random
+import shutil
 import struct
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -26,6 +27,13 @@ WIDTH, TOKENS = 32, 40
 def opt_in(variable: str, reason: str):
     """Mark a test that runs only when `variable` is set."""
     return pytest.mark.skipif(not os.environ.get(variable), reason=f"{reason}; set {variable}=1")
+
+
+def on_platforms(*programs: str):
+    """Mark a test that takes builds of its own, or needs these programs."""
+    if missing := [name for name in programs if not shutil.which(name)]:
+        return pytest.mark.skip(reason=f"needs {' and '.join(missing)}")
+    return opt_in("GRAFT_TEST_PLATFORMS", "takes long")
 
 
 def sha256(path: Path) -> str:

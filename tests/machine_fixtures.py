@@ -7,6 +7,8 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from gguf_graft.host import vulkan
+
 PROJECT = {
     "CMakeLists.txt": """\
 cmake_minimum_required(VERSION 3.14)
@@ -95,6 +97,7 @@ def driver(monkeypatch):
         }.items():
             monkeypatch.setattr(pynvml, f"nvml{name}", answer)
 
+    monkeypatch.setattr(vulkan, "devices", list)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     install(fault=pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
     return install

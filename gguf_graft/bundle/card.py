@@ -130,7 +130,10 @@ def _running(platform: Platform, release: Release) -> Iterator[str]:
     choice = f"QUANT={shlex.quote(first.name)} " * bool(others)
     yield "## Run it"
     yield "Download this folder, with the GGUF file that you want, and in it:"
-    yield fenced(f"sha256sum -c --ignore-missing {SUMS}\n{choice}sh {names.LAUNCHER}", "sh")
+    if platform.is_windows:
+        yield fenced(f".\\{platform.launcher}", "bat")
+    else:
+        yield fenced(f"sha256sum -c --ignore-missing {SUMS}\n{choice}sh {names.LAUNCHER}", "sh")
     if others:
         choices = ", ".join(code(quant.name) for quant in release.quants)
         yield f"`QUANT` is one of {choices}. Without it, the first that you have is served."
@@ -144,8 +147,9 @@ def _running(platform: Platform, release: Release) -> Iterator[str]:
     flags, cards = tuple(platform.build.cmake_flags), tuple(platform.cuda_architectures)
     target = Target(flags, cards, platform.cuda_release)
     card = backend_of(target).requirement(target)
+    system = f"Linux on {processor}, and glibc {platform.glibc} or newer"
     yield (
-        f"It needs Linux on {processor}, and glibc {platform.glibc} or newer. {card} "
+        f"It needs {'Windows 10 or later on x86-64' if platform.is_windows else system}. {card} "
         f"The server is llama.cpp; {link(names.SOURCE, names.SOURCE)} has its revision, flags and "
         "any patches."
     )

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from gguf_graft import assets
 from gguf_graft.bundle import validation as names
+from gguf_graft.bundle.batch import batch_launcher
 from gguf_graft.bundle.launcher import launcher
 from gguf_graft.bundle.quants import Quant
-from gguf_graft.bundle.trial import judge, try_bundle
+from gguf_graft.bundle.trial import judge, launch_command, try_bundle
 from gguf_graft.bundle.validation import Check, Platform, by_model
 from gguf_graft.engine.backends.cpu import CPU
 from gguf_graft.engine.builds import MANIFEST_VERSION, SERVER, Build
@@ -61,7 +62,6 @@ def add_server(
         models.append(ModelFile(role, source.name, source.size, digest))
     for name, path in runtime.files.items():
         assembly.add(names.PROGRAMS + name, path, executable=name == SERVER)
-    assembly.add(names.LAUNCHER, launcher(settings, quants), executable=True)
 
     made = replace(runtime.manifest, flags=public_words(runtime.manifest.flags))
     manifest = {"format_version": MANIFEST_VERSION, **vars(made)}
@@ -76,7 +76,12 @@ def add_server(
         made.cuda_release,
         made.cuda_architectures,
         runtime.driver,
+        runtime.system,
     )
+    write = batch_launcher if needs.is_windows else launcher
+    assembly.add(needs.launcher, write(settings, quants), executable=True)
+    if needs.is_windows:
+        return Contents(models, [Check("libraries", None, "they are the engine wheel's")], needs)
     driver = " and the GPU driver" if made.backend is not CPU else ""
     detail = f"{names.PROGRAMS} lacks only the C library{driver}"
     return Contents(models, [Check("libraries", True, detail)], needs)
@@ -111,7 +116,7 @@ def add_trial(
         passed.append(checks)
         contents.findings += findings
         name = "trial" + f"-{quant.name}" * (len(quants) > 1)
-        contents.results[name] = result_of("trial", report, subject, command=["sh", names.LAUNCHER])
+        contents.results[name] = result_of("trial", report, subject, command=launch_command(Path()))
     contents.checks += [check for check in passed[0] if all(check in each for each in passed)]
 
 

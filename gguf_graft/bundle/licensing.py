@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 
 from gguf_graft import assets
-from gguf_graft.bundle.validation import LICENSES, PROGRAMS, SOURCE
+from gguf_graft.bundle.validation import LAUNCHER, LICENSES, PROGRAMS, SOURCE, WINDOWS_LAUNCHER
 from gguf_graft.engine.backends import BACKENDS
 from gguf_graft.engine.portable import Runtime
 from gguf_graft.findings import Finding
@@ -22,6 +22,7 @@ _GCC_TERMS = (
     "GCC's runtime, unchanged. GNU GPL 3 or later with the GCC Runtime Library Exception 3.1 "
     "(https://www.gnu.org/licenses/gcc-exception-3.1.html). Source: https://gcc.gnu.org"
 )
+_MINGW = f"winpthreads, MIT License; and {_GCC_TERMS}"
 _IN_SOURCE = ("LICENSE", "licenses/*", "vendor/**/LICENSE*")
 _IN_COMMENT = "ggml/src/ggml-cpu/llamafile/sgemm.cpp"
 
@@ -52,16 +53,21 @@ class Licensing:
             self.findings.append(Finding("warning", "no-head-licence", "the head", message))
 
     def add_runtime(self, runtime: Runtime) -> None:
-        for path in (path for pattern in _IN_SOURCE for path in runtime.source.glob(pattern)):
-            name = "-".join(path.relative_to(runtime.source).parts[-2:]).removeprefix("licenses-")
-            self.files[f"{LICENSES}llama.cpp/{name}"] = path.read_bytes()
-        comment = (runtime.source / _IN_COMMENT).read_bytes().partition(b"\n\n")[0]
-        self.files[f"{LICENSES}llama.cpp/tinyBLAS-LICENSE"] = re.sub(rb"(?m)^// ?", b"", comment)
+        for name, text in source_licences(runtime.source).items():
+            self.files[f"{LICENSES}llama.cpp/{name}"] = text
         self.paragraphs.append(
             f"For llama-server and its own libraries in {PROGRAMS}: llama.cpp, MIT License, with "
             f"the code that it vendors. {SOURCE} names its revision. See {LICENSES}llama.cpp/."
         )
-        changes = f"the patches in {SOURCE}, and serve.sh" if runtime.series else "serve.sh"
+        if runtime.page_licences:
+            terms = "llama.cpp's, MIT License, with the packages that it was made from"
+            self._add("the chat page in the server", terms, "chat-page", [runtime.page_licences])
+        if runtime.compiler_licences:
+            self._add(
+                f"MinGW's libraries in {PROGRAMS}", _MINGW, "mingw", [runtime.compiler_licences]
+            )
+        script = WINDOWS_LAUNCHER if runtime.system == "Windows" else LAUNCHER
+        changes = f"the patches in {SOURCE}, and {script}" if runtime.series else script
         self._add(changes, "graft, Apache License 2.0", "graft", [assets.LICENSE, assets.NOTICE])
 
         groups: dict[tuple[str, str], dict[str, list[Path]]] = {}
@@ -85,6 +91,16 @@ class Licensing:
         if not names:
             message = f"the bundle has no licence text for {what}{hint}"
             self.findings.append(Finding("warning", "no-licence", what, message))
+
+
+def source_licences(tree: Path) -> dict[str, bytes]:
+    """The texts of llama.cpp and of the code that it vendors, by a file name for each."""
+    texts = {}
+    for path in (path for pattern in _IN_SOURCE for path in tree.glob(pattern)):
+        name = "-".join(path.relative_to(tree).parts[-2:]).removeprefix("licenses-")
+        texts[name] = path.read_bytes()
+    comment = (tree / _IN_COMMENT).read_bytes().partition(b"\n\n")[0]
+    return texts | {"tinyBLAS-LICENSE": re.sub(rb"(?m)^// ?", b"", comment)}
 
 
 def _licence(library: Path, name: str) -> tuple[str, str, list[Path]]:

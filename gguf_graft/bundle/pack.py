@@ -24,7 +24,7 @@ from gguf_graft.bundle.validation import BUNDLE_VERSION, Check, Validation, by_m
 from gguf_graft.bundle.verify import edited, is_bundle, unlisted
 from gguf_graft.engine.builds import Build
 from gguf_graft.engine.fork import choose_build
-from gguf_graft.engine.portable import portable_runtime, require_linux
+from gguf_graft.engine.portable import check_system, portable_runtime
 from gguf_graft.errors import CheckFailed, InputError, OutputError
 from gguf_graft.findings import Finding
 from gguf_graft.format.plain import jsonable
@@ -144,7 +144,8 @@ def _trial_command(
     folder: Path, settings: ServeSettings, contents: parts.Contents, trunk: Location | None
 ) -> str:
     if contents.platform:
-        return shlex.join(["sh", str(folder / names.LAUNCHER)])
+        script = str(folder / contents.platform.launcher)
+        return f'"{script}"' if contents.platform.is_windows else shlex.join(["sh", script])
     run = ["graft", "recipe", "run", str(folder / names.RECIPE)]
     if not contents.local_trunk:
         return shlex.join(run)
@@ -185,9 +186,11 @@ def _finish(
     ]
     findings = list(dict.fromkeys(findings))
     sound = Check("audit", True, "the headers are sound, and every scale and float is finite")
+    version = 2 if len(release.listed) > 1 else 1
+    is_windows = contents.platform and contents.platform.is_windows
     found = Validation(
         format="graft-bundle",
-        format_version=BUNDLE_VERSION if len(release.listed) > 1 else 1,
+        format_version=BUNDLE_VERSION if is_windows else version,
         kind="full" if contents.platform else "thin",
         name=release.quants[0].name if is_alone else about.name_of(release.listed[0].model),
         created=counted.created,
@@ -217,7 +220,7 @@ def _check_kind(
     if not thin:
         if trunk is not None:
             raise InputError("--trunk applies only to a thin bundle", "Add --thin.")
-        require_linux()
+        check_system()
         check_movable(settings)
     elif has_more:
         hint = "Give one model, and no --stock-copy; or leave out --thin."

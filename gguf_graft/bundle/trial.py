@@ -1,11 +1,13 @@
-"""Running a new bundle through its own serve.sh, before it gets its name."""
+"""Running a new bundle through its own launcher, before it gets its name."""
 
 import os
+import sys
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from gguf_graft.bundle.validation import LAUNCHER, Check
+from gguf_graft.bundle import validation
+from gguf_graft.bundle.validation import Check
 from gguf_graft.errors import CheckFailed
 from gguf_graft.findings import REPORT_VERSION, Finding, raise_first
 from gguf_graft.host import cache
@@ -16,6 +18,8 @@ from gguf_graft.results.files import Figure
 from gguf_graft.serving.client import Client
 from gguf_graft.serving.server import await_start, claim_port, logged_child
 from gguf_graft.serving.settings import LOOPBACK, MAX_INVARIANT_DRAFT, ServeSettings
+
+LAUNCHER = validation.WINDOWS_LAUNCHER if sys.platform == "win32" else validation.LAUNCHER
 
 _CONTEXT = 2048
 _TOKENS = 32
@@ -58,6 +62,10 @@ class TrialReport:
         return found
 
 
+def launch_command(folder: Path) -> list[str]:
+    return [*["sh"] * (sys.platform != "win32"), str(folder / LAUNCHER)]
+
+
 def try_bundle(
     folder: Path, settings: ServeSettings, quant: str, observer: Observer
 ) -> TrialReport:
@@ -94,7 +102,7 @@ def _replies(folder: Path, quant: str, context: int, drafting: str) -> list[Repl
     env = {k: v for k, v in os.environ.items() if k in _KEPT or not k.startswith(("LLAMA", "GGML"))}
     env |= {"PORT": str(port), "CONTEXT": str(context), "DRAFTING": drafting, "QUANT": quant}
     client, log = Client(f"http://{LOOPBACK}:{port}"), cache.home() / "logs" / f"bundle-{port}.log"
-    with logged_child(["sh", folder / LAUNCHER], env, log) as process:
+    with logged_child(launch_command(folder), env, log) as process:
         await_start(LAUNCHER, process, log, client.is_healthy)
         replies = [_ask(client, prompt) for prompt in PROBE_PROMPTS.values()]
     log.unlink()

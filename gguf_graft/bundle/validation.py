@@ -8,12 +8,13 @@ from gguf_graft.findings import Finding
 from gguf_graft.results.series import stem_of
 from gguf_graft.results.subject import BuildRecord, ModelFile
 
-BUNDLE_VERSION = 2
-"""Written only for several quants, or copies for stock llama.cpp."""
+BUNDLE_VERSION = 3
+"""Written only for Windows; and 2 only for several quants, or copies for stock llama.cpp."""
 
 VALIDATION = "validation.json"
 CARD = "README.md"
 LAUNCHER = "serve.sh"
+WINDOWS_LAUNCHER = "serve.cmd"
 RECIPE = "recipe.toml"
 PROGRAMS = "bin/"
 RESULTS = "results/"
@@ -40,6 +41,19 @@ class Platform:
     cuda_release: str | None
     cuda_architectures: list[str]
     driver_libraries: list[str]
+    system: str = "Linux"
+
+    @property
+    def is_windows(self) -> bool:
+        return self.system == "Windows"
+
+    @property
+    def launcher(self) -> str:
+        return WINDOWS_LAUNCHER if self.is_windows else LAUNCHER
+
+    @property
+    def server(self) -> str:
+        return f"{PROGRAMS}llama-server{'.exe' * self.is_windows}"
 
 
 @dataclass(frozen=True)

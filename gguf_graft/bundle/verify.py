@@ -8,7 +8,6 @@ from pydantic import TypeAdapter
 
 from gguf_graft.bundle import validation as names
 from gguf_graft.bundle.validation import BUNDLE_VERSION, Validation, by_model
-from gguf_graft.engine.builds import SERVER
 from gguf_graft.errors import InputError
 from gguf_graft.findings import Finding
 from gguf_graft.host.linking import needs_of
@@ -57,7 +56,7 @@ def bundle_faults(folder: Folder, found: Validation) -> Iterator[Finding]:
         return
     needed = [names.VALIDATION, names.CARD, names.NOTICE, *found.results]
     if found.platform:
-        needed += [names.LAUNCHER, names.PROGRAMS + SERVER, f"{names.SOURCE}upstream.toml"]
+        needed += [found.platform.launcher, found.platform.server, f"{names.SOURCE}upstream.toml"]
         needed += [f"{names.SOURCE}patches/{name}" for name in found.platform.build.patches]
     else:
         needed.append(names.RECIPE)
@@ -70,7 +69,8 @@ def bundle_faults(folder: Folder, found: Validation) -> Iterator[Finding]:
             yield Finding("error", "other-model", file.name, message)
     yield from _result_faults(folder, found)
     if isinstance(folder.place, Path):
-        yield from _library_faults(folder.place)
+        if not (found.platform and found.platform.is_windows):
+            yield from _library_faults(folder.place)
         for name in unlisted(folder.place):
             message = f"{name} is not in {SUMS}"
             if name.startswith(names.PROGRAMS):

@@ -163,6 +163,14 @@ def progress(label: str, *, in_bytes: bool = False) -> Iterator[Callable[[int, i
         bars.TimeRemainingColumn(),
     )
     console = Console(stderr=True)
-    with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+    # A step of a build can take minutes, so its pace is judged over a long while.
+    period = 30 if in_bytes else 3600
+    with bars.Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        speed_estimate_period=period,
+    ) as bar:
         task = bar.add_task(safe(label), total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -22,6 +22,8 @@ from gguf_graft.storage.documents import parse_json, read_document
 MANIFEST = "graft-build.json"
 MANIFEST_VERSION = 1
 SERVER = "llama-server.exe" if os.name == "nt" else "llama-server"
+MODULES_FLAG = "-DGGML_BACKEND_DL=ON"
+WINDOWS_FLAG = "-DCMAKE_SYSTEM_NAME=Windows"
 
 _INVARIANT = "GGML_CUDA_BATCH_INVARIANT"  # the fork honours it on the CPU too
 
@@ -42,6 +44,7 @@ class Manifest:
     """Names the processor that the code is tuned to. None for a portable build."""
     foreign_patches: bool = False
     """The series is not graft's, so none of the fork's promises hold."""
+    chat_page: bool = False
 
     @property
     def kind(self) -> str:
@@ -60,6 +63,15 @@ class Manifest:
     @property
     def label(self) -> str:
         return f"{self.kind} {self.source_key}, {self.backend.label(self.target)}"
+
+    @property
+    def server(self) -> str:
+        return "llama-server.exe" if WINDOWS_FLAG in self.flags else SERVER
+
+    @property
+    def has_modules(self) -> bool:
+        """Whether it loads its back ends, and its processor's code, at run time."""
+        return MODULES_FLAG in self.flags
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,10 @@ class Build:
             return None
         tree = Source(self.manifest.source, "", self.manifest.source_key).tree
         return tree if tree.is_dir() else None
+
+    def program(self, name: str) -> Path:
+        """Where another of llama.cpp's programs would be."""
+        return self.server.with_name(name + self.server.suffix)
 
     @property
     def bindings_dir(self) -> Path:
@@ -111,7 +127,7 @@ class Build:
 
     @property
     def is_invariant(self) -> bool:
-        """Whether the mode covers all that it computes on, as it does not cover Metal."""
+        """Whether the whole promise holds on all that it computes on."""
         return self.is_fork and all(name.startswith(("CUDA", "BLAS")) for name in self.devices())
 
     @property
@@ -201,7 +217,7 @@ def publish(folder: Path, outputs: Iterable[Path], source: Source, manifest: Man
             scratch.unlink(missing_ok=True)
             shutil.copy(file, scratch, follow_symlinks=False)
             scratch.replace(folder / file.name)
-    build = Build(folder / SERVER, manifest)
+    build = Build(folder / manifest.server, manifest)
     if source.bindings.is_dir():
         sync_tree(source.bindings, build.bindings_dir / "llama_cpp")
     scratch.write_text(

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gguf_graft.engine.backends import vulkan
 from gguf_graft.errors import BuildError, InputError
 from gguf_graft.host import cache
 from gguf_graft.host.programs import Command, child, find_program, outside_git, telling_line
@@ -57,6 +58,8 @@ class WorkTree:
             return
         if re.search(r"No CMAKE_C(XX)?_COMPILER could be found|CMAKE_C(XX)?_COMPILER not", output):
             raise BuildError("no C++ compiler was found", "Install g++ or clang, or set CXX.")
+        if re.search(r'Could NOT find Vulkan|provided by\s+"SPIRV-Headers"', output):
+            raise BuildError("Vulkan's headers or its loader were not found", vulkan.INSTALL)
         error = re.search(r"CMake Error.*(?:\n  .*)*", output)
         cause = " ".join(error[0].split())[:300] if error else telling_line(output)
         raise BuildError(f"cmake failed: {cause}", f"The whole log is in {self.log}.")

@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,9 @@ from gguf_graft.format.types import BY_NAME
 from gguf_graft.host.programs import Command, child, telling_line
 from gguf_graft.progress import Observer
 
+_SIGKILL, _SIGXFSZ = 9, 25  # Windows has no names for them
+
+QUANTIZER = "llama-quantize"
 CONVERTER_TYPES = ("F32", "F16", "BF16", "Q8_0", "TQ1_0", "TQ2_0")
 """The converter writes these itself."""
 TERNARY_TYPES = ("Q1_0", "Q2_0", "PQ2_0", "PTQ1_0", "TQ1_0", "TQ2_0")
@@ -94,9 +96,9 @@ def run_converter(
 
 
 def find_quantizer(build: Build) -> Path:
-    program = build.server.with_name(f"llama-quantize{build.server.suffix}")
+    program = build.program(QUANTIZER)
     if not program.is_file():
-        raise InputError(f"{build.bin_dir} has no llama-quantize", "`graft build-fork` makes one.")
+        raise InputError(f"{build.bin_dir} has no {QUANTIZER}", "`graft build-fork` makes one.")
     return program
 
 
@@ -148,9 +150,9 @@ def _unsupported(label: str, architecture: str) -> InputError:
 
 def _machine_fault(code: int, log: str, program: str) -> GraftError | None:
     full = r"No space left|quota exceeded|File too large|requested and \d+ written|iostream error"
-    if re.search(full, log) or code == -signal.SIGXFSZ:
+    if re.search(full, log) or code == -_SIGXFSZ:
         return OutputError(f"{program} ran out of disk space", "Free some, or write elsewhere.")
-    if code == -signal.SIGKILL or re.search(r"MemoryError|bad_alloc|can't allocate memory", log):
+    if code == -_SIGKILL or re.search(r"MemoryError|bad_alloc|can't allocate memory", log):
         message = f"{program} was killed, or ran out of memory"
         return InputError(message, "Close other programs, or use a machine with more memory.")
     return None

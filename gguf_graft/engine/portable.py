@@ -1,5 +1,6 @@
 """The server and every library under it, for a machine with only the C library and a driver."""
 
+import os
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -8,12 +9,15 @@ from pathlib import Path
 from gguf_graft import assets
 from gguf_graft.engine.builds import SERVER, Build, Manifest
 from gguf_graft.engine.fork import PORTABLE_FLAG, portable_cpu_libraries
-from gguf_graft.engine.patches import Series, apply_series, patched_key, read_series
+from gguf_graft.engine.page import LICENCES
+from gguf_graft.engine.patches import Series, patched_key, read_series
 from gguf_graft.engine.sources import fetch_source, read_pin
 from gguf_graft.errors import BuildError, InputError
 from gguf_graft.host.linking import DRIVER, Needs, Version, needs_of
 from gguf_graft.host.programs import capture
 from gguf_graft.progress import SILENT, Observer
+
+COMPILER_LICENCES = "compiler-licences.txt"  # in a build that carries its compiler's libraries
 
 
 @dataclass(frozen=True)
@@ -27,12 +31,28 @@ class Runtime:
     source: Path
     glibc: Version
     driver: list[str]
+    page_licences: Path | None = None
+    compiler_licences: Path | None = None
+    system: str = "Linux"
 
 
 def portable_runtime(build: Build, observer: Observer = SILENT) -> Runtime:
     """The files of `build`, with a portable CPU back end in place of one that is tuned."""
     manifest, series = _origin(build)
-    places = _located(build)
+    page = build.bin_dir / LICENCES if manifest.chat_page else None
+    source = build.source_dir or fetch_source(None, observer).tree
+    if sys.platform == "win32":
+        texts = build.bin_dir / COMPILER_LICENCES
+        if not texts.is_file():
+            hint = "Install the engine wheel, or use --thin, which ships no server."
+            raise InputError("on Windows, a bundle's server must come from an engine wheel", hint)
+        files = {path.name: path for path in (build.server, *sorted(build.bin_dir.glob("*.dll")))}
+        made = replace(manifest, targets=[SERVER])
+        return Runtime(files, [], made, series, source, (), [], page, texts, "Windows")
+    modules = sorted(build.bin_dir.glob("libggml-*.so")) if manifest.has_modules else []
+    places = {module.name: module for module in modules}
+    for file in (build.server, *modules):
+        places |= _located(file, build)
     borrowed = {name for name in places if places[name].parent != build.bin_dir}
     if manifest.processor_key is not None:
         observer.note("The bundle gets CPU code for any processor, which is compiled once")
@@ -41,7 +61,7 @@ def portable_runtime(build: Build, observer: Observer = SILENT) -> Runtime:
         manifest = replace(manifest, flags=[*manifest.flags, PORTABLE_FLAG], processor_key=None)
 
     found: dict[str, Needs] = {}
-    pending, places[SERVER] = [SERVER], build.server
+    pending, places[SERVER] = [SERVER, *(module.name for module in modules)], build.server
     while pending:
         name = pending.pop()
         if name not in places:
@@ -58,17 +78,17 @@ def portable_runtime(build: Build, observer: Observer = SILENT) -> Runtime:
         borrowed=sorted(borrowed & set(found)),
         manifest=replace(manifest, targets=[SERVER]),
         series=series,
-        source=build.source_dir
-        or apply_series(fetch_source(None, observer), series, observer).tree,
+        source=source,
         glibc=max(needs.glibc for needs in found.values()),
         driver=sorted(filter(DRIVER.fullmatch, wanted)),
+        page_licences=page,
     )
 
 
-def require_linux() -> None:
-    if sys.platform != "linux":
-        hint = "Pack on Linux, or use --thin, which ships no server."
-        raise InputError("a bundle with a server can be made only on Linux", hint)
+def check_system() -> None:
+    if sys.platform not in ("linux", "win32"):
+        hint = "Pack there, or use --thin, which ships no server."
+        raise InputError("a bundle with a server can be made only on Linux or Windows", hint)
 
 
 def _origin(build: Build) -> tuple[Manifest, Series]:
@@ -82,10 +102,10 @@ def _origin(build: Build) -> tuple[Manifest, Series]:
     )
 
 
-def _located(build: Build) -> dict[str, Path]:
+def _located(file: Path, build: Build) -> dict[str, Path]:
     """Where this machine's loader finds each library."""
-    ok, listing = capture(["ldd", build.server], env=build.environment())
+    ok, listing = capture(["ldd", file], env=build.environment())
     if not ok:
-        raise BuildError(f"ldd cannot read {build.server}: {listing.strip()}", "Install ldd.")
+        raise BuildError(f"ldd cannot read {file}: {listing.strip()}", "Install ldd.")
     pairs = re.findall(r"(?m)^\s*(\S+) => (/.*) \(0x[0-9a-f]+\)$", listing)
-    return {name: Path(path) for name, path in pairs}
+    return {name: Path(os.path.normpath(path)) for name, path in pairs}

@@ -3,6 +3,7 @@
 A job is a generator of events. They cross as lines of JSON on the child's stdout.
 """
 
+import importlib
 import json
 import os
 import pickle
@@ -19,10 +20,13 @@ from gguf_graft.storage.temporary import scratch_folder
 Events = Iterator[dict[str, Any]]
 
 # The current folder must not shadow a build's bindings, which PYTHONPATH names.
-_START = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
-    "from {} import report; from {} import main; report(main, sys.argv[2])"
-)
+_START = "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv.pop(1)]; "
+_ROOT = str(Path(errors.__file__).parent.parent)
+
+
+def python_command(module: str, *arguments: str) -> list[str]:
+    """The command that calls `main()` of one of our modules in a new Python."""
+    return [sys.executable, "-c", f"{_START}from {module} import main; main()", _ROOT, *arguments]
 
 
 def run_in_child(
@@ -38,8 +42,7 @@ def run_in_child(
     with scratch_folder("job") as scratch:
         arguments, log = scratch / "request", scratch / "log"
         arguments.write_bytes(pickle.dumps(request))
-        root = Path(errors.__file__).parent.parent
-        command = [sys.executable, "-c", _START.format(__name__, module), str(root), str(arguments)]
+        command = python_command(__name__, module, str(arguments))
         with (
             log.open("wb") as sink,
             child(command, env=env, stdout=subprocess.PIPE, stderr=sink) as process,
@@ -53,12 +56,13 @@ def run_in_child(
             raise explain(log.read_text(errors="replace"), code)
 
 
-def report(main: Callable[..., Events], arguments: str) -> None:
+def main() -> None:
     """The child's side."""
+    job, arguments = importlib.import_module(sys.argv[1]).main, sys.argv[2]
     with os.fdopen(os.dup(1), "w") as events:
         os.dup2(2, 1)  # whatever a library prints belongs in the log
         try:
-            for event in main(**pickle.loads(Path(arguments).read_bytes())):
+            for event in job(**pickle.loads(Path(arguments).read_bytes())):
                 print(json.dumps(event), file=events, flush=True)
         except errors.GraftError as error:
             raised = {"raised": error.kind, "with": [error.message, error.hint]}

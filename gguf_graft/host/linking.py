@@ -12,7 +12,7 @@ from elftools.elf.gnuversions import GNUVerNeedSection
 from gguf_graft.errors import InputError
 
 C_LIBRARY = re.compile(r"lib(c|m|mvec|dl|rt|pthread|util)\.so\.\d+|ld(-linux[\w-]*|64)\.so\.\d+")
-DRIVER = re.compile(r"lib(cuda|nvidia-[\w-]+)\.so\.\d+")
+DRIVER = re.compile(r"lib(cuda|vulkan|nvidia-[\w-]+)\.so\.\d+")
 
 Version = tuple[int, ...]
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from gguf_graft.errors import BuildError
+from gguf_graft.host.windows import held
 
 Command = Sequence[str | Path]
 
@@ -85,15 +86,19 @@ def child(
     stderr: int | IO[bytes] = subprocess.STDOUT,
     orphan_signal: int = signal.SIGTERM,
 ) -> Iterator["subprocess.Popen[bytes]"]:
-    """Run `command` until the block ends. On Linux it gets `orphan_signal` if we are killed."""
-    with subprocess.Popen(
+    """Run `command` until the block ends.
+
+    If we are killed, on Linux it gets `orphan_signal`, and on Windows it is ended.
+    """
+    process = subprocess.Popen(
         command,
         env=env,
         stdin=subprocess.DEVNULL,
         stdout=stdout,
         stderr=stderr,
         preexec_fn=_on_our_death(orphan_signal),
-    ) as process:
+    )
+    with process, held(process.pid):
         try:
             yield process
         finally:

@@ -14,6 +14,10 @@ _LOOKUPS = {
 }
 _CACHED = "what was cached"
 _DRAFTS = "the drafts"
+_ON_VULKAN = (
+    "On Vulkan, drafts and cached prompts changed no reply under a software driver, but no card "
+    "has been tried. `graft identity` checks yours"
+)
 
 
 def keeps_apart(build: Build | None) -> bool:
@@ -27,6 +31,8 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
     slots = own.value("--parallel") or "1"
     are_apart = slots == "1" or (settings.shares and keeps_apart(build))
     is_other = build and build.manifest and not build.is_invariant
+    is_vulkan = is_other and build and build.is_fork and build.devices()[0].startswith("Vulkan")
+    is_other = is_other and not is_vulkan
     causes = [
         (not settings.invariant, "--no-invariant", f"{_DRAFTS} and on {_CACHED}"),
         (settings.invariant and is_other, "this build", f"{_DRAFTS} and on {_CACHED}"),
@@ -43,7 +49,8 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
         (own.simulates, "simulated acceptance", _DRAFTS),
         *((True, f"{option} above {MAX_INVARIANT_DRAFT}", _DRAFTS) for option in _long(settings)),
     ]
-    return [f"With {cause}, a reply may depend on {what}" for holds, cause, what in causes if holds]
+    lines = [f"With {how}, a reply may depend on {what}" for holds, how, what in causes if holds]
+    return lines + [_ON_VULKAN] * bool(settings.invariant and is_vulkan)
 
 
 def _long(settings: ServeSettings) -> list[str]:

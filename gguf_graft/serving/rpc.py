@@ -63,7 +63,7 @@ def start_worker(
     observer: Observer = SILENT,
 ) -> Iterator[Worker]:
     """Lend this machine's cards, or else its CPU, until the block ends. Port 0 takes any."""
-    program = build.server.with_name(WORKER + build.server.suffix)
+    program = build.program(WORKER)
     if not program.is_file():
         raise InputError(f"{build.bin_dir} has no {WORKER}", "`graft build-fork` makes one.")
     if ":" in host:

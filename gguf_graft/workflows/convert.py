@@ -175,7 +175,7 @@ def _on_disk(model: Model, scratch: Path, observer: Observer) -> Path:
 
 
 def _quantizer(build: Build | None, observer: Observer) -> Build:
-    build = build or choose_build(observer=observer)
+    build = build or choose_build(tool=converters.QUANTIZER, observer=observer)
     converters.find_quantizer(build)
     return build
 

@@ -173,7 +173,7 @@ def _model(settings: ServeSettings, chosen: Build | None, observer: Observer) ->
         room = f"the {mib(report.budget.size)} {report.budget.source}"
         yield Item("fit", "ok", f"up to {report.largest_ctx:,} tokens fit in {room}")
     else:
-        yield Item("fit", "error", *report.refusal)
+        yield Item("fit", "error" if report.gpu_layers is None else "warning", *report.refusal)
 
 
 def _gib(size: int) -> str:

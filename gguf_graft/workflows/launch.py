@@ -9,18 +9,26 @@ from gguf_graft.engine.fork import find_build
 from gguf_graft.errors import InputError
 from gguf_graft.findings import raise_first
 from gguf_graft.host import machine
-from gguf_graft.host.machine import MIB
+from gguf_graft.host.machine import MIB, mib
 from gguf_graft.measure.drafting import Drafts, sample_drafts
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.client import is_loopback
 from gguf_graft.serving.memory.buffers import Footprint
-from gguf_graft.serving.memory.fit import FitReport, find_budget, fit_request, unmodelled
+from gguf_graft.serving.memory.fit import (
+    SHORTEST_CTX,
+    FitReport,
+    find_budget,
+    fit_request,
+    spilled,
+    unmodelled,
+)
 from gguf_graft.serving.needs import check_build, weight_warnings
+from gguf_graft.serving.placement import off_unable_cards
 from gguf_graft.serving.promise import keeps_apart, voided_by
 from gguf_graft.serving.server import Server, address, api_key, start_server
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 from gguf_graft.serving.tunings import recall, untuned
-from gguf_graft.storage import Model
+from gguf_graft.storage import Model, open_model
 
 # llama-server's defaults for what it keeps of old prompts in host memory.
 _PROMPT_CACHE_MIB = 8192
@@ -49,11 +57,15 @@ def fit(
     """Where the memory would go: on a card of `vram` bytes, or as `plan_serving` would have it."""
     if option := unmodelled(settings):
         raise InputError(f"fit cannot tell where {option} puts the memory", "Leave it out.")
+    footprint = Footprint(settings, opened, build or (None if stock else find_build()))
+    if vram is None and not stock:
+        settings = off_unable_cards(settings, footprint.target.model, build, observer)
     is_here = build and vram is None and settings.model.is_file()
     tuned = _tuned(settings, build, observer) if build and is_here else []
     choices = tuned or _defaults(settings, build, stock)
-    footprint = Footprint(settings, opened, build or (None if stock else find_build()))
     chosen, report = _first_fit(choices, footprint, build, vram=vram, stock=stock)
+    if parted := _parted(chosen, report, footprint):
+        return replace(report, gpu_layers=parted[0].gpu_layers)
     if several and not stock:
         report = _with_slots(chosen, report, footprint, build)[1]
     return report
@@ -74,6 +86,8 @@ def plan_serving(
     clients where memory allows.
     """
     check_build(settings, build)
+    if not stock:
+        settings = off_unable_cards(settings, open_model(settings.model), build, observer)
     tuned = _tuned(settings, build, observer) if build else []
     choices = tuned or _defaults(settings, build, stock)
     for warning in (*weight_warnings(settings), *voided_by(choices[0], build)):
@@ -86,7 +100,16 @@ def plan_serving(
 
     footprint = Footprint(settings, build=build)
     chosen, report = _first_fit(choices, footprint, build)
-    if several and not stock:
+    if parted := _parted(chosen, report, footprint):
+        whole, (chosen, report) = report, parted
+        blocks = len(footprint.target.trunk)
+        kept = min(footprint.first_on_card(chosen), blocks)
+        observer.note(
+            f"The model does not fit in the {mib(whole.budget.size)} {whole.budget.source}. "
+            f"With {report.ctx:,} tokens of context, {kept} of its {blocks} blocks stay on the "
+            "CPU, which is slower"
+        )
+    elif several and not stock:
         chosen, report = _with_slots(chosen, report, footprint, build)
     is_left_open = chosen.serving.gpu_layers is None and chosen.gpu_layers is None
     if not report.fits:
@@ -153,6 +176,17 @@ def _first_fit(
     reports = ((choice, fit_request(choice, footprint, budget)) for choice in choices)
     first = next(reports)
     return first if first[1].fits else next((pair for pair in reports if pair[1].fits), first)
+
+
+def _parted(
+    settings: ServeSettings, report: FitReport, footprint: Footprint
+) -> tuple[ServeSettings, FitReport] | None:
+    """For a card on which no usable context fits, unless the user has placed the layers."""
+    is_open = not (footprint.first_on_card(settings) or settings.own.has("--gpu-layers"))
+    is_too_small = report.budget.rules.on_card and report.largest_ctx < SHORTEST_CTX
+    if report.fits or not (is_open and is_too_small and footprint.is_known):
+        return None
+    return spilled(settings, footprint, report.budget)
 
 
 def _with_slots(

@@ -1,10 +1,16 @@
 """From any name to the settings that `serve` and `run` start with."""
 
-from collections.abc import Callable
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from gguf_graft.engine.fork import SERVER_ONLY, build_fork
 from gguf_graft.errors import InputError
+from gguf_graft.host.jobs import python_command
+from gguf_graft.host.programs import child
 from gguf_graft.progress import SILENT, Observer
 from gguf_graft.serving.memory.buffers import Footprint
 from gguf_graft.serving.memory.fit import unmodelled
@@ -41,15 +47,33 @@ def pulled_settings(
             check(settings)
             if sized and not unmodelled(settings):
                 _check_fit(settings, launch, opened, observer)
-        found = found.pull()
+        with _compiling(launch, observer):
+            found = found.pull()
     return launch.settings(str(found), observer)
+
+
+@contextmanager
+def _compiling(launch: Launch, observer: Observer) -> Iterator[None]:
+    """Without a build, work on one while the block runs, and then finish it in view.
+
+    The background job is stopped rather than awaited: a build resumes, and then tells its own
+    notes, progress and errors.
+    """
+    if launch.existing_build():
+        yield
+        return
+    observer.note("There is no build for this machine yet; compiling one during the download")
+    command = python_command("gguf_graft.cli.main", "build-fork", "--only-server")
+    with child([*command, *["--stock"] * launch.stock], env=os.environ, stdout=subprocess.DEVNULL):
+        yield
+    build_fork(stock=launch.stock, targets=SERVER_ONLY, observer=observer)
 
 
 def _check_fit(
     settings: ServeSettings, launch: Launch, opened: dict[str, Model], observer: Observer
 ) -> None:
     report = fit(settings, launch.existing_build(), stock=launch.stock, opened=opened)
-    if report.fits:
+    if report.fits or report.gpu_layers is not None:
         return
     cause, hint = report.refusal
     if Footprint(settings, opened).is_known:

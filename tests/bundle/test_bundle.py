@@ -349,7 +349,7 @@ def test_the_frozen_bundles(command, tmp_path):
     record = json.loads((SAMPLES / "validation-v1.json").read_text())
     (folder / "validation.json").write_text(json.dumps(record))
     assert audit(folder).bundle == "full"
-    (folder / "validation.json").write_text(json.dumps(record | {"format_version": 3}))
+    (folder / "validation.json").write_text(json.dumps(record | {"format_version": 4}))
     assert command("audit", folder).refused("newer format")
 
 

@@ -117,6 +117,13 @@ def test_further_targets_join_the_build_and_are_never_stale(build, tmp_path):
     assert "Did you mean test-extra" in typo.err
 
 
+def test_the_server_can_come_first_and_the_tools_later(build):
+    folder = Path(build("--stock", "--only-server").json["bin_dir"])
+    assert [path.name for path in folder.glob("llama-*")] == ["llama-server"]
+    assert build("--stock").json["bin_dir"] == str(folder)
+    assert answer(folder / "llama-quantize") == "1"
+
+
 def test_a_folder_is_rebuilt_when_it_changes(build, project, home):
     (project / "lib/answer.c").write_text("int answer(void) { return oops; }\n")
     assert build("--stock").refused("lib/answer.c:1")

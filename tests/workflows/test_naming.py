@@ -2,10 +2,13 @@
 
 import shutil
 import socket
+import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from huggingface_hub import constants
 
@@ -15,8 +18,10 @@ from gguf_graft.host import machine
 from gguf_graft.recipe.catalog import encode_recipe, recipe_for
 from gguf_graft.recipe.schema import Recipe, Serving
 from gguf_graft.storage import http, open_model
+from gguf_graft.workflows import starting
 from gguf_graft.workflows.choices import Ambiguous, Wanted, choose
 from gguf_graft.workflows.naming import fetch, url_of
+from gguf_graft.workflows.options import Launch
 from tests import builders, companions, hub_api, hub_server
 from tests.builders import DONOR, TRUNK, sha256
 from tests.hub_server import COMMIT
@@ -251,3 +256,27 @@ def test_a_recipe_is_written_in_the_oldest_format_that_holds_it(tmp_path):
     path.write_text(path.read_text().replace("format_version = 3", "format_version = 1"))
     with pytest.raises(graft.InputError, match="keys that format 1 lacks"):
         graft.load_recipe(path)
+
+
+def test_a_build_is_begun_during_the_download_and_finished_after(hub, monkeypatch, tmp_path):
+    """A stand-in compiler, which would never end."""
+    script = "import os, sys, time; open(sys.argv[1], 'w').write(str(os.getpid())); time.sleep(600)"
+    mark, events = tmp_path / "compiler", []
+    stand_in = [sys.executable, "-c", script, mark]
+    monkeypatch.setattr(starting, "python_command", lambda *_: stand_in)
+
+    def is_compiling() -> bool:
+        while not (mark.exists() and mark.read_text()):
+            time.sleep(0.05)
+        return psutil.pid_exists(int(mark.read_text()))
+
+    class Listener(graft.Observer):
+        def progress(self, label, done=0, total=None):
+            events.extend([("downloading", is_compiling())] if done else [])
+
+    def finish(targets, **_):
+        events.append((targets, is_compiling()))
+
+    monkeypatch.setattr(starting, "build_fork", finish)
+    starting.pulled_settings(f"{REPO}:Q4_K_M", Launch(), Listener())
+    assert (events[0], events[-1]) == (("downloading", True), (("llama-server",), False))

@@ -18,7 +18,10 @@ def build_fork(
             "By default the card is detected.",
         ),
     ] = None,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Build without CUDA.")] = False,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Build for the CPU alone.")] = False,
+    vulkan: Annotated[
+        bool, typer.Option("--vulkan", help="Build for AMD's, Intel's and other cards.")
+    ] = False,
     stock: Annotated[bool, typer.Option("--stock", help="Skip the patches: the baseline.")] = False,
     jobs: Annotated[
         int | None,
@@ -35,6 +38,9 @@ def build_fork(
         list[str] | None,
         typer.Option(metavar="NAME", help="Also build this cmake target. May be repeated."),
     ] = None,
+    only_server: Annotated[
+        bool, typer.Option("--only-server", help="Skip llama-bench, llama-quantize and the like.")
+    ] = False,
     as_json: output.JsonOption = False,
 ) -> None:
     """Fetch, patch and compile llama.cpp.
@@ -47,10 +53,11 @@ def build_fork(
         build = fork.build_fork(
             cuda_arch=cuda_arch,
             cpu=cpu,
+            vulkan=vulkan,
             stock=stock,
             source=source,
             patches=patches,
-            targets=[*fork.TARGETS, *(target or [])],
+            targets=[*(fork.SERVER_ONLY if only_server else fork.TARGETS), *(target or [])],
             jobs=jobs,
             observer=watcher,
         )

@@ -72,7 +72,8 @@ def pack(
     cuda_arch: Annotated[
         str | None, typer.Option(metavar="ARCH", help="For these cards, such as 86 or 86,89.")
     ] = None,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Ship a server without CUDA.")] = False,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Ship a server for the CPU alone.")] = False,
+    vulkan: Annotated[bool, typer.Option("--vulkan", help="Ship a server for Vulkan.")] = False,
     licenses: Annotated[
         list[Path] | None,
         typer.Option("--license", metavar="FILE", help="The weights' licence. May be repeated."),
@@ -105,7 +106,7 @@ def pack(
     *names, folder = folder, *more
     quants = [options.fetched(name) for name in names]
     launch = replace(launch, server_args=words[len(more) :] or None)
-    chosen: dict[str, object] = {"--cuda-arch": cuda_arch, "--cpu": cpu}
+    chosen: dict[str, object] = {"--cuda-arch": cuda_arch, "--cpu": cpu, "--vulkan": vulkan}
     if thin:
         refuse("with --thin", {**chosen, "--no-trial": not trial})
         launch.refuse("with --thin", but=("ctx", "draft", "cache_type", "recipe"))
@@ -114,9 +115,21 @@ def pack(
     with watching() as watcher:
 
         def build() -> graft.Build:
-            if cpu or cuda_arch:
+            from gguf_graft.engine.backends.cpu import CPU
+            from gguf_graft.engine.backends.vulkan import VULKAN
+            from gguf_graft.engine.fork import find_build
+
+            if cpu != vulkan and not cuda_arch:
+                found = find_build(stock=launch.stock, backend=CPU if cpu else VULKAN)
+                if found:
+                    return found
+            if cpu or vulkan or cuda_arch:
                 return graft.build_fork(
-                    cuda_arch=cuda_arch, cpu=cpu, stock=launch.stock, observer=watcher
+                    cuda_arch=cuda_arch,
+                    cpu=cpu,
+                    vulkan=vulkan,
+                    stock=launch.stock,
+                    observer=watcher,
                 )
             return launch.build(watcher)
 

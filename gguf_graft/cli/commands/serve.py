@@ -163,7 +163,10 @@ def serve(
             else:
                 rows = [("model", str(settings.model)), ("build", build.label)]
                 rows += _rows(plan, ctx, drafts)
-                output.table([*rows, ("log", running.log), ("base URL", running.base_url)])
+                rows.append(("log", str(running.log)))
+                if build.manifest and build.manifest.chat_page:
+                    rows.append(("chat page", f"{running.client.url}/"))
+                output.table([*rows, ("base URL", running.base_url)])
                 output.block(_invitation(running, has_key=bool(api_key(settings))))
             if advice := head_advice(model, settings):
                 watcher.note(advice)

@@ -17,7 +17,7 @@ def show_fit(report: graft.FitReport) -> None:
     slots = f", {report.slots} slots" * (report.slots > 1)
     output.line(f"{report.ctx:,} tokens, {report.cache_type} cache, {drafting}{slots}")
     sizes = [(part.name, part.card, part.host) for part in report.parts]
-    extras = [("CUDA's own", budget.overhead, 0), ("margin", report.margin, 0)]
+    extras = [("driver's own", budget.overhead, 0), ("margin", report.margin, 0)]
     sizes += [row for row in extras if row[1]]
     sizes.append(("total", report.needed, sum(part.host for part in report.parts)))
     rows = [("MiB", "card", "host")]

@@ -2,14 +2,20 @@
 
 from gguf_graft.engine.backends.cpu import CPU, Backend, Target
 from gguf_graft.engine.backends.cuda import CUDA
+from gguf_graft.engine.backends.vulkan import VULKAN
 from gguf_graft.progress import SILENT, Observer
 
-BACKENDS: list[Backend] = [CUDA, CPU]
+BACKENDS: list[Backend] = [CUDA, VULKAN, CPU]
 """The better ones first."""
 
 
 def backend_of(target: Target) -> Backend:
     return next(backend for backend in BACKENDS if backend.made(target))
+
+
+def backend_named(device: str) -> Backend | None:
+    """That of a device, by the name that a build gives it."""
+    return next((each for each in BACKENDS if device.lower().startswith(each.name)), None)
 
 
 def best_backend() -> Backend:

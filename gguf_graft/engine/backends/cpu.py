@@ -22,6 +22,8 @@ class Target:
 class Backend:
     name = "cpu"
     compiler_memory = 1.5 * GIB  # for its largest file
+    replays = True
+    """Whether the fork undoes a delta net's tokens here by replay."""
 
     def cards(self) -> list[Card]:
         """Those that its driver reports."""
@@ -56,6 +58,10 @@ class Backend:
     def overhead(self, *, started: bool) -> int:
         """What a process takes of each card beside its buffers, or once `started` has yet to."""
         return 0
+
+    def reads_ternary(self) -> bool:
+        """Whether the fork has kernels for PTQ1_0 and PQ2_0 on this machine's cards."""
+        return True
 
     def attends_directly(self) -> bool:
         """Whether the fork reads a quantised cache here with no copy of it."""

@@ -18,7 +18,7 @@ from gguf_graft.progress import SILENT, Observer
 _CONTEXT, _WORKSPACE, _NEWER_WORKSPACE = 128 * MIB, 192 * MIB, 384 * MIB
 USUAL_OVERHEAD = _CONTEXT + _WORKSPACE
 
-_AMPERE, _HOPPER = 80, 90
+_TURING, _AMPERE, _HOPPER = 75, 80, 90
 _TERMS = "NVIDIA's, unchanged, under the CUDA Toolkit EULA (https://docs.nvidia.com/cuda/eula/)"
 _TEXTS = (
     *("EULA.txt", "LICENSE"),  # of a toolkit; the others are of wheels
@@ -62,6 +62,8 @@ class Cuda(Backend):
 
     def runs_here(self, target: Target) -> bool:
         cards, built = machine.card_architectures(), target.architectures
+        if target.release and not nvcc.runs(target.release, _driver()):
+            return False
         return bool(cards) and all(any(nvcc.runs_on(a, card) for a in built) for card in cards)
 
     def label(self, target: Target) -> str:
@@ -94,6 +96,9 @@ class Cuda(Backend):
         workspace = _NEWER_WORKSPACE if max(_generations()) >= _HOPPER else _WORKSPACE
         return workspace + (0 if started else _CONTEXT)
 
+    def reads_ternary(self) -> bool:
+        return min(_generations()) >= _TURING
+
     def attends_directly(self) -> bool:
         return min(_generations()) >= _AMPERE and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
 
@@ -108,7 +113,7 @@ class Cuda(Backend):
         for card in cards:
             yield Item("card", "ok", f"{card.name}, {mib(card.free)} of {mib(card.total)} free")
         if not cards:
-            yield Item("card", "warning", "no NVIDIA card, so models run on the CPU")
+            yield Item("card", "warning", "no NVIDIA card")
         yield _toolkit()
 
 

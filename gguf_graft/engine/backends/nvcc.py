@@ -65,6 +65,12 @@ def runs_on(architecture: str, card: str) -> bool:
     return built <= actual and (built // 10 == actual // 10 or not architecture.endswith("-real"))
 
 
+def runs(release: str, driver: int | None) -> bool:
+    """Whether the driver runs what that release of CUDA compiles."""
+    major = int(release.partition(".")[0])
+    return driver is None or driver >= _FIRST_DRIVER.get(major, max(_FIRST_DRIVER.values()))
+
+
 def find_toolkits() -> list[Toolkit]:
     """Every nvcc that answers: named by the environment, on PATH, in usual places, then ours."""
     named = [os.environ.get(name) for name in ("CUDAToolkit_ROOT", "CUDA_HOME", "CUDA_PATH")]
@@ -97,18 +103,14 @@ def choose_toolkit(
 ) -> Toolkit:
     """The first toolkit that can compile for all of `architectures`, and that `driver` can run."""
     wanted = {capability(name) for name in architectures}
-
-    def runs(major: int) -> bool:
-        return driver is None or driver >= _FIRST_DRIVER.get(major, max(_FIRST_DRIVER.values()))
-
-    usable = [each for each in toolkits if each.version >= _OLDEST and runs(each.version[0])]
+    usable = [each for each in toolkits if each.version >= _OLDEST and runs(each.release, driver)]
     if not usable:
         cause = "the CUDA compiler nvcc was not found"
         for first in toolkits[:1]:
             fault = "too old for graft's kernels"
             fault = fault if first.version < _OLDEST else f"too new for driver {driver}"
             cause = f"CUDA {first.release} ({first.nvcc}) is {fault}"
-        release = "12.9" if runs(12) else "11.8"
+        release = "12.9" if runs("12.9", driver) else "11.8"
         hint = f"Install the CUDA toolkit {release} and point CUDA_HOME at it"
         if cuda_wheels.suit(wanted, None):
             hint += (

@@ -5,8 +5,9 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gguf_graft.engine.backends import BACKENDS, best_backend
+from gguf_graft.engine.backends import BACKENDS, backend_named, best_backend
 from gguf_graft.engine.backends.cuda import USUAL_OVERHEAD
+from gguf_graft.engine.backends.vulkan import VULKAN
 from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
 from gguf_graft.host.machine import MIB, mib
@@ -18,6 +19,7 @@ FIT_VERSION = 1
 SHORTEST_CTX = 2048
 """A context that graft chooses is at least this long, or else the model does not fit."""
 
+_SPILLED_CTX = 8192  # each further token would push more of the model off the card
 _DESKTOP_MARGIN = 512 * MIB
 _SLOT_MARGIN = 32 * MIB  # for the further graphs that the card captures
 _DOUBT_MARGIN = 256 * MIB
@@ -77,6 +79,8 @@ class FitReport:
     """Why the sizes are an estimate. Empty if they follow llama.cpp's rules exactly."""
     format_version: int = FIT_VERSION
     slots: int = 1
+    gpu_layers: int | None = None
+    """If no context fits wholly on the card: the most layers that it can hold, for `serve`."""
 
     @property
     def refusal(self) -> tuple[str, str]:
@@ -91,6 +95,11 @@ class FitReport:
         ]
         if ways:
             return cause, f"These fit: {'; '.join(ways)}."
+        if self.gpu_layers is not None:
+            return cause, (
+                f"No context fits wholly on the card. `graft serve` keeps {self.gpu_layers} "
+                "layers there, and the others on the CPU."
+            )
         spill = ", or keep some blocks on the CPU with `-- -ngl N`" * self.budget.rules.on_card
         return cause, f"No context fits. Free some memory, take a smaller file{spill}."
 
@@ -122,17 +131,16 @@ def find_budget(
         return Budget(vram, "given", rules, USUAL_OVERHEAD, reserved=settings.margin or 0)
     cards = [] if settings.kept_off_card else (build or best_backend()).cards()
     if not cards:
-        return Budget(
-            machine.usable_memory(), "free in host memory", Rules(False, False, is_fork, replays)
-        )
-    # A build names its devices after their back end. One that is not known is sized as the first.
-    named = (each for each in BACKENDS if cards[0].name.lower().startswith(each.name))
-    backend = next(named, BACKENDS[0]) if build else best_backend()
-    usual = _DESKTOP_MARGIN * machine.card_is_shared()
+        return _host_budget(Rules(False, False, is_fork, replays))
+    # A back end that is not known is sized as the first.
+    backend = (backend_named(cards[0].name) or BACKENDS[0]) if build else best_backend()
+    is_direct = is_fork and backend.attends_directly()
+    # Only NVIDIA's driver says whether a card drives a display.
+    usual = _DESKTOP_MARGIN * (backend is VULKAN or machine.card_is_shared())
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
-        Rules(True, is_fork and backend.attends_directly(), is_fork, replays),
+        Rules(True, is_direct, is_fork, replays and backend.replays),
         backend.overhead(started=build is not None) * len(cards),
         len(cards),
         usual if settings.margin is None else settings.margin,
@@ -143,16 +151,7 @@ def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -
     """Size the context that was chosen, or else the one that `serve` would choose."""
     trained = footprint.target.trained_ctx or settings.serving.ctx
     most = trained * settings.slots
-    doubts = footprint.doubts(settings)
-    if budget.rules.on_card and footprint.first_on_card(settings):
-        doubts.append("the compute buffers of a model that is partly on the CPU are approximated")
-    if budget.cards > 1:
-        doubts.append("the blocks are taken to divide evenly among the cards")
-    margin = budget.reserved
-    if settings.shares and budget.rules.on_card:
-        margin += _SLOT_MARGIN * (settings.slots - 1)
-    if doubts and budget.rules.on_card:
-        margin += (_DOUBT_MARGIN if footprint.is_known else _UNKNOWN_MARGIN) * budget.cards
+    margin, doubts = _margin(settings, footprint, budget)
     room = budget.size - budget.overhead - margin
 
     def largest(chosen: ServeSettings) -> int:
@@ -193,6 +192,53 @@ def fit_request(settings: ServeSettings, footprint: Footprint, budget: Budget) -
         doubts=doubts,
         slots=settings.slots,
     )
+
+
+def spilled(
+    settings: ServeSettings, footprint: Footprint, budget: Budget
+) -> tuple[ServeSettings, FitReport] | None:
+    """With as few blocks on the CPU as will do. None if the host has no room for them."""
+    ctx = settings.serving.ctx
+    ctx = ctx if settings.ctx_is_chosen else min(ctx, _SPILLED_CTX)
+    sized = replace(settings.with_ctx(ctx), ctx_is_chosen=True)
+
+    def holding(layers: int) -> ServeSettings:
+        return replace(sized, serving=replace(sized.serving, gpu_layers=layers))
+
+    counts = range(1, footprint.target.number("block_count") + 1)
+    room = budget.size - budget.overhead - _margin(holding(1), footprint, budget)[0]
+
+    def overflows(layers: int) -> bool:
+        return _total(footprint.parts(holding(layers), budget.rules), budget) > room
+
+    if layers := bisect_left(counts, True, key=overflows):
+        chosen = holding(layers)
+        report = fit_request(chosen, footprint, budget)
+    else:
+        chosen = replace(sized, server_args=("--device", "none", *sized.server_args))
+        rules = replace(budget.rules, on_card=False, direct_attention=False)
+        report = fit_request(chosen, footprint, _host_budget(rules))
+    has_room = sum(part.host for part in report.parts) <= machine.usable_memory()
+    return (chosen, report) if has_room else None
+
+
+def _margin(settings: ServeSettings, footprint: Footprint, budget: Budget) -> tuple[int, list[str]]:
+    """The bytes to leave free, and why the sizes are an estimate."""
+    doubts = footprint.doubts(settings)
+    if budget.rules.on_card and footprint.first_on_card(settings):
+        doubts.append("the compute buffers of a model that is partly on the CPU are approximated")
+    if budget.cards > 1:
+        doubts.append("the blocks are taken to divide evenly among the cards")
+    margin = budget.reserved
+    if settings.shares and budget.rules.on_card:
+        margin += _SLOT_MARGIN * (settings.slots - 1)
+    if doubts and budget.rules.on_card:
+        margin += (_DOUBT_MARGIN if footprint.is_known else _UNKNOWN_MARGIN) * budget.cards
+    return margin, doubts
+
+
+def _host_budget(rules: Rules) -> Budget:
+    return Budget(machine.usable_memory(), "free in host memory", rules)
 
 
 def _total(parts: list[Part], budget: Budget) -> int:

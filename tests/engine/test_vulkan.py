@@ -1,0 +1,132 @@
+"""Choosing Vulkan, with stand-in cards; and the real build, on the first device that there is."""
+
+import json
+
+import pytest
+
+from gguf_graft import assets
+from gguf_graft.engine.backends import best_backend, best_target
+from gguf_graft.engine.backends.cpu import CPU
+from gguf_graft.engine.backends.vulkan import FLAG, VULKAN
+from gguf_graft.engine.fork import TARGETS, build_fork
+from gguf_graft.host import vulkan
+from gguf_graft.host.machine import GIB
+from gguf_graft.measure.bindings.numerics import WIDEST
+from tests.builders import on_platforms
+from tools.engine.invariance import differing_prompts, differing_rows
+from tools.engine.lab import Lab
+from tools.engine.operations import TARGET, backend_ops
+from tools.tiny_models.families import shared
+
+RADEON = vulkan.Device("a Radeon", "discrete", 12 * GIB)
+BUILT_IN = vulkan.Device("an Iris", "integrated", 4 * GIB)
+SOFTWARE = vulkan.Device("llvmpipe", "other", 2 * GIB)
+really = on_platforms("glslc")
+
+
+@pytest.fixture
+def devices(driver, monkeypatch):
+    for name in ("VULKAN_SDK", "GGML_VK_VISIBLE_DEVICES"):
+        monkeypatch.delenv(name, raising=False)
+    return lambda *found: monkeypatch.setattr(vulkan, "devices", lambda: list(found))
+
+
+def test_it_is_chosen_for_a_card_that_cuda_does_not_serve(devices, driver, programs, monkeypatch):
+    programs("bin/glslc", "")
+    devices(SOFTWARE, BUILT_IN)
+    assert (best_backend(), best_target().flags) == (CPU, ())
+    assert VULKAN.runs_here(VULKAN.target())
+    devices(SOFTWARE, BUILT_IN, RADEON)
+    assert (best_backend(), best_target().flags) == (VULKAN, (FLAG,))
+    monkeypatch.setenv("GGML_VK_VISIBLE_DEVICES", "1,7")
+    assert [card.name for card in VULKAN.cards()] == [BUILT_IN.name]
+    driver((8, 6))
+    assert best_backend().name == "cuda"
+
+
+def test_without_its_compiler_it_says_what_to_install(devices, programs, command, home):
+    devices(RADEON)
+    assert command("build-fork", "--vulkan").refused("glslc was not found")
+    assert command("build-fork", "--vulkan", "--cpu").refused("exclude each other")
+    said = command("build-fork", "--source", "nowhere").err
+    assert "a Radeon cannot be used" in said and "apt install glslc" in said
+    found = {item["subject"]: item for item in command("doctor", "--json").json["items"]}
+    assert (found["Vulkan card"]["health"], found["glslc"]["health"]) == ("ok", "warning")
+
+
+def test_fit_sizes_snapshots_and_leaves_room_for_a_desktop(devices, command, home):
+    devices(RADEON)
+    report = command("fit", assets.SAPLING_DONOR, "--json").json
+    assert report["budget"]["source"] == "free on a Radeon"
+    assert report["margin"] >= 512 << 20
+    assert "state snapshots" in {part["name"] for part in report["parts"]}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GGML_VK_VISIBLE_DEVICES", "0")  # or a software driver would not be used
+        build = build_fork(vulkan=True, targets=[*TARGETS, TARGET])
+        assert vulkan.devices()[0].name in build.devices()[0]
+        yield Lab(build, build, tmp_path_factory.mktemp("models"))
+
+
+@really
+@pytest.mark.parametrize("invariant", [True, False])
+def test_ternary_products(lab, invariant):
+    small = r"(ptq1_0|pq2_0).*,m=\d{1,3},"
+    passed, failures = backend_ops(lab.fork, "MUL_MAT", small, invariant=invariant)
+    assert (failures, passed > 40) == ([], True)
+
+
+@really
+def test_attention_in_the_invariant_mode(lab):
+    cases = r"hsk=(64|256),.*kv=(113|512|768|1024),nb=(1|3|32),.*type_K=(f16|q4_0)"
+    passed, failures = backend_ops(lab.fork, "FLASH_ATTN_EXT", cases, invariant=True)
+    assert (failures, passed > 40) == ([], True)
+
+
+@really
+@pytest.mark.parametrize(
+    ("kind", "cache"), [("PTQ1_0", "q4_0"), ("PQ2_0", "f16"), ("Q4_K_M", "q8_0")]
+)
+def test_width_changes_no_bit(lab, kind, cache):
+    assert differing_rows(lab.fork, lab.sapling(kind), cache, (0, 506), (2, 4, 8, 11, WIDEST)) == 0
+
+
+@really
+def test_width_changes_no_bit_of_a_plain_decoder(lab, tmp_path):
+    model = shared("llama").write(tmp_path / "model.gguf")
+    assert differing_rows(lab.fork, model, "f16", [243], [3, WIDEST]) == 0
+
+
+@really
+def test_it_does_without_the_mode(lab, command):
+    model, options = lab.sapling("PTQ1_0"), ["--server", lab.fork.bin_dir, "--no-invariant"]
+    assert command("numerics", model, *options, "--depths", 506, "--tokens", 16).code == 1
+
+
+@really
+def test_drafts_change_no_token(lab, command):
+    model = lab.sapling_graft("PTQ1_0")
+    assert differing_prompts(lab.fork, model, longest=3) == 0
+    report = command("identity", model, "--server", lab.fork.bin_dir, "--prompts", 4, "--json").json
+    assert report["passed"] and report["drafted"][0]["acceptance"] > 0.4
+
+
+@really
+def test_a_card_that_is_too_small_still_serves(lab, command):
+    model, [card] = lab.slice("PTQ1_0"), lab.fork.cards()
+    options = ["--server", lab.fork.bin_dir, "--margin", f"{(card.free >> 20) - 1100}M"]
+    done = command("run", model, "Hello", "--tokens", 2, *options)
+    assert (done.code, "of its 4 blocks stay on the CPU" in done.err) == (0, True)
+
+
+@really
+def test_a_bundle(lab, command, tmp_path):
+    folder = tmp_path / "bundle"
+    assert command("pack", lab.sapling_graft("PTQ1_0"), folder, "--vulkan").code == 0
+    needs = json.loads((folder / "validation.json").read_text())["platform"]
+    assert needs["driver_libraries"] == ["libvulkan.so.1"]
+    assert "Vulkan 1.2" in (folder / "README.md").read_text()
+    assert command("audit", folder).code == 0
