@@ -22,9 +22,9 @@ FEATURES = {
     "avx512-vnni": [*AVX512, "avx512_vnni"],
 }
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-ROWS, BLOCKS, COLUMNS = 37, 7, 6
+ROWS, BLOCKS, COLUMNS = 37, 23, 6  # more than one band, and more than one span
 # All processors give the same bits.
-DIGESTS = {"PTQ1_0": "f184e20a59445aea", "PQ2_0": "2cf4229c4e66e647"}
+DIGESTS = {"PTQ1_0": "5de8abd744fc905b", "PQ2_0": "397d6124fbe7bc42"}
 
 
 @pytest.fixture(scope="module", params=[*FEATURES, "neon"])

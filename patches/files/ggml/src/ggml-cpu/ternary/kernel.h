@@ -105,66 +105,100 @@ struct panel {
     size_t       dst_stride; // in floats
 };
 
-template <typename F, int N> static void multiply(const panel & p) {
+template <int N> using sums_of_rows = floats[VECTORS][N];
+
+// adds blocks [begin, end) of ROWS rows, and fetches as many bytes from `next` on
+template <typename F, int N>
+static T_INLINE void add_blocks(const panel & p, int64_t first, int64_t begin, int64_t end, uintptr_t & next, sums_of_rows<N> & kept) {
     using block = typename F::block;
 
-    constexpr size_t LINE = 64, AHEAD = 4096;
+    constexpr size_t LINE = 64;
 
-    for (int64_t first = 0; first < p.rows; first += ROWS) {
-        const char * rows[ROWS];
+    const char * rows[ROWS];
+    T_UNROLL
+    for (int r = 0; r < ROWS; ++r) {
+        rows[r] = p.weights + std::min(first + r, p.rows - 1)*p.row_bytes; // spare ones repeat the last
+    }
+    sums_of_rows<N> acc;
+    T_UNROLL
+    for (int c = 0; c < N; ++c) {
+        T_UNROLL
+        for (int v = 0; v < VECTORS; ++v) {
+            acc[v][c] = begin ? kept[v][c] : floats{};
+        }
+    }
+
+    const input<F> * x = (const input<F> *) p.inputs + begin*N;
+    for (size_t at = begin*sizeof(block); at < end*sizeof(block); at += sizeof(block), next += ROWS*sizeof(block)) {
+        T_UNROLL
+        for (size_t line = 0; line < ROWS*sizeof(block); line += LINE) {
+            prefetch(next + line);
+        }
+
+        float scales[ROWS];
         T_UNROLL
         for (int r = 0; r < ROWS; ++r) {
-            rows[r] = p.weights + std::min(first + r, p.rows - 1)*p.row_bytes; // spare ones repeat the last
+            scales[r] = GGML_CPU_FP16_TO_FP32(((const block *) (rows[r] + at))->d);
         }
-        uintptr_t next = (uintptr_t) rows[0] + ROWS*p.row_bytes + AHEAD;
-
-        floats acc[VECTORS][N] = {};
-
-        const input<F> * x = (const input<F> *) p.inputs;
-        for (size_t at = 0; at < p.blocks*sizeof(block); at += sizeof(block), next += ROWS*sizeof(block)) {
-            T_UNROLL
-            for (size_t line = 0; line < ROWS*sizeof(block); line += LINE) {
-                prefetch(next + line);
-            }
-
-            float scales[ROWS];
-            T_UNROLL
-            for (int r = 0; r < ROWS; ++r) {
-                scales[r] = GGML_CPU_FP16_TO_FP32(((const block *) (rows[r] + at))->d);
-            }
-            bytes  planes[VECTORS][F::PLANES];
-            floats scale[VECTORS];
-            T_UNROLL
-            for (int v = 0; v < VECTORS; ++v) {
-                F::unpack(rows + v*VECTOR_ROWS, at, planes[v]);
-                scale[v] = spread(scales + v*VECTOR_ROWS);
-            }
-
-            T_UNROLL
-            for (int c = 0; c < N; ++c, ++x) {
-                bytes qs[F::PLANES];
-                T_UNROLL
-                for (int n = 0; n < F::PLANES; ++n) {
-                    qs[n] = for_rows(x->qs[n]);
-                }
-                T_UNROLL
-                for (int v = 0; v < VECTORS; ++v) {
-                    const floats sums = fmadd(dot<F::PLANES>(planes[v], qs), for_rows(x->d), for_rows(x->bias));
-                    acc[v][c] = fmadd(sums, scale[v], acc[v][c]);
-                }
-            }
+        bytes  planes[VECTORS][F::PLANES];
+        floats scale[VECTORS];
+        T_UNROLL
+        for (int v = 0; v < VECTORS; ++v) {
+            F::unpack(rows + v*VECTOR_ROWS, at, planes[v]);
+            scale[v] = spread(scales + v*VECTOR_ROWS);
         }
 
         T_UNROLL
-        for (int c = 0; c < N; ++c) {
-            float sums[ROWS][8];
+        for (int c = 0; c < N; ++c, ++x) {
+            bytes qs[F::PLANES];
+            T_UNROLL
+            for (int n = 0; n < F::PLANES; ++n) {
+                qs[n] = for_rows(x->qs[n]);
+            }
             T_UNROLL
             for (int v = 0; v < VECTORS; ++v) {
-                store(sums[v*VECTOR_ROWS], acc[v][c]);
+                const floats sums = fmadd(dot<F::PLANES>(planes[v], qs), for_rows(x->d), for_rows(x->bias));
+                acc[v][c] = fmadd(sums, scale[v], acc[v][c]);
             }
-            for (int r = 0; r < std::min<int64_t>(ROWS, p.rows - first); ++r) {
+        }
+    }
+
+    T_UNROLL
+    for (int c = 0; c < N; ++c) {
+        T_UNROLL
+        for (int v = 0; v < VECTORS; ++v) {
+            kept[v][c] = acc[v][c];
+        }
+    }
+}
+
+// A band of rows passes one span of the inputs at a time, so that the span stays in the first cache.
+template <typename F, int N> static void multiply(const panel & p) {
+    constexpr int64_t BAND = 16, MOST = (16 << 10)/(N*sizeof(input<F>));
+
+    const int64_t spans = (p.blocks + MOST - 1)/MOST;
+
+    for (int64_t band = 0; band < p.rows; band += BAND) {
+        const int64_t rows = std::min(BAND, p.rows - band);
+
+        uintptr_t next = (uintptr_t) p.weights + (band + BAND)*p.row_bytes;
+
+        sums_of_rows<N> kept[BAND/ROWS];
+        for (int64_t s = 0; s < spans; ++s) {
+            const int64_t begin = p.blocks*s/spans, end = p.blocks*(s + 1)/spans;
+            for (int64_t r = 0; r < rows; r += ROWS) {
+                add_blocks<F, N>(p, band + r, begin, end, next, kept[r/ROWS]);
+            }
+        }
+
+        for (int c = 0; c < N; ++c) {
+            float sums[BAND][8];
+            for (int64_t r = 0; r < rows; r += VECTOR_ROWS) {
+                store(sums[r], kept[r/ROWS][r%ROWS/VECTOR_ROWS][c]);
+            }
+            for (int64_t r = 0; r < rows; ++r) {
                 const float * s = sums[r];
-                p.dst[c*p.dst_stride + first + r] = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
+                p.dst[c*p.dst_stride + band + r] = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
             }
         }
     }

@@ -77,7 +77,7 @@ static T_INLINE bytes high_bytes(bytes a, bytes b) {
 using bytes  = __m256i;
 using floats = __m256;
 
-constexpr int VECTOR_ROWS = 1, VECTORS = 1, MAX_COLUMNS = 6;
+constexpr int VECTOR_ROWS = 1, VECTORS = 1, MAX_COLUMNS = 8;
 
 static T_INLINE bytes  for_rows(const int8_t * p) { return load_32(p); }
 static T_INLINE floats for_rows(const float * p)  { return _mm256_loadu_ps(p); }
@@ -163,7 +163,7 @@ namespace ggml::cpu::ternary {
 using bytes  = uint8x16x2_t;
 using floats = float32x4x2_t;
 
-constexpr int VECTOR_ROWS = 1, VECTORS = 1, MAX_COLUMNS = 6;
+constexpr int VECTOR_ROWS = 1, VECTORS = 1, MAX_COLUMNS = 8;
 
 static T_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *) address); }
 
