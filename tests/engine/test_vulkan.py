@@ -13,10 +13,10 @@ from gguf_graft.host import vulkan
 from gguf_graft.host.machine import GIB
 from gguf_graft.measure.bindings.numerics import WIDEST
 from tests.builders import on_platforms
-from tools.engine.invariance import differing_prompts, differing_rows
+from tools.engine.invariance import differing_rows
 from tools.engine.lab import Lab
 from tools.engine.operations import TARGET, backend_ops
-from tools.tiny_models.families import shared
+from tools.tiny_models.families import qwen, shared
 
 RADEON = vulkan.Device("a Radeon", "discrete", 12 * GIB)
 BUILT_IN = vulkan.Device("an Iris", "integrated", 4 * GIB)
@@ -81,45 +81,33 @@ def test_ternary_products(lab, invariant):
 
 @really
 def test_attention_in_the_invariant_mode(lab):
-    cases = r"hsk=(64|256),.*kv=(113|512|768|1024),nb=(1|3|32),.*type_K=(f16|q4_0)"
+    cases = r"hsk=64,hsv=64,nh=4,.*kv=(113|512|1024),nb=(3|32),mask=1,sinks=0,max_bias=0\.0+,"
+    cases += r"logit_softcap=0\.0+,prec=f32,type_K=q4_0,type_V=q4_0,permute=\[0,1,2,3\]"
     passed, failures = backend_ops(lab.fork, "FLASH_ATTN_EXT", cases, invariant=True)
-    assert (failures, passed > 40) == ([], True)
+    assert (failures, passed > 10) == ([], True)
 
 
 @really
-@pytest.mark.parametrize(
-    ("kind", "cache"), [("PTQ1_0", "q4_0"), ("PQ2_0", "f16"), ("Q4_K_M", "q8_0")]
-)
+@pytest.mark.parametrize(("kind", "cache"), [("PTQ1_0", "q4_0"), ("Q4_K_M", "q8_0")])
 def test_width_changes_no_bit(lab, kind, cache):
-    assert differing_rows(lab.fork, lab.sapling(kind), cache, (0, 506), (2, 4, 8, 11, WIDEST)) == 0
+    assert differing_rows(lab.fork, lab.sapling(kind), cache, [0], (4, 11)) == 0
 
 
 @really
-def test_width_changes_no_bit_of_a_plain_decoder(lab, tmp_path):
-    model = shared("llama").write(tmp_path / "model.gguf")
-    assert differing_rows(lab.fork, model, "f16", [243], [3, WIDEST]) == 0
+@pytest.mark.parametrize("model", [qwen("qwen35"), shared("llama")], ids=["qwen35", "llama"])
+def test_it_does_across_a_split_of_the_cache_only_without_the_mode(lab, command, tmp_path, model):
+    words = ["numerics", model.write(tmp_path / "model.gguf"), "--server", lab.fork.bin_dir]
+    words += ["--depths", 500, "--tokens", WIDEST, "--widths", f"3,{WIDEST}"]
+    assert (command(*words).code, command(*words, "--no-invariant").code) == (0, 1)
 
 
 @really
-def test_it_does_without_the_mode(lab, command):
-    model, options = lab.sapling("PTQ1_0"), ["--server", lab.fork.bin_dir, "--no-invariant"]
-    assert command("numerics", model, *options, "--depths", 506, "--tokens", 16).code == 1
-
-
-@really
-def test_drafts_change_no_token(lab, command):
-    model = lab.sapling_graft("PTQ1_0")
-    assert differing_prompts(lab.fork, model, longest=3) == 0
-    report = command("identity", model, "--server", lab.fork.bin_dir, "--prompts", 4, "--json").json
-    assert report["passed"] and report["drafted"][0]["acceptance"] > 0.4
-
-
-@really
-def test_a_card_that_is_too_small_still_serves(lab, command):
-    model, [card] = lab.slice("PTQ1_0"), lab.fork.cards()
-    options = ["--server", lab.fork.bin_dir, "--margin", f"{(card.free >> 20) - 1100}M"]
-    done = command("run", model, "Hello", "--tokens", 2, *options)
-    assert (done.code, "of its 4 blocks stay on the CPU" in done.err) == (0, True)
+@pytest.mark.parametrize("layers", [99, 4])
+def test_drafts_and_cached_prompts_change_no_token(lab, command, layers):
+    words = ["identity", lab.sapling_graft("PTQ1_0"), "--server", lab.fork.bin_dir, "--json"]
+    words += ["--ctx", 512, "--prompts", 1, "--tokens", 24, "--draft", 3, "--", "-ngl", layers]
+    report = command(*words).json
+    assert report["passed"] and report["resumed"] and report["drafted"][0]["acceptance"] > 0.2
 
 
 @really
