@@ -11,7 +11,8 @@ from gguf_graft.engine.backends.vulkan import FLAG, VULKAN
 from gguf_graft.engine.fork import TARGETS, build_fork
 from gguf_graft.host import vulkan
 from gguf_graft.host.machine import GIB
-from gguf_graft.measure.bindings.numerics import WIDEST
+from gguf_graft.measure.bindings.numerics import WIDEST, check_numerics
+from gguf_graft.serving.settings import serve_settings
 from tests.builders import on_platforms
 from tools.engine.invariance import differing_rows
 from tools.engine.lab import Lab
@@ -74,7 +75,7 @@ def lab(tmp_path_factory):
 @really
 @pytest.mark.parametrize("invariant", [True, False])
 def test_ternary_products(lab, invariant):
-    small = r"(ptq1_0|pq2_0).*,m=\d{1,3},"
+    small = r"(ptq1_0|pq2_0).*,m=(\d{1,4}|23500),"
     passed, failures = backend_ops(lab.fork, "MUL_MAT", small, invariant=invariant)
     assert (failures, passed > 40) == ([], True)
 
@@ -95,10 +96,12 @@ def test_width_changes_no_bit(lab, kind, cache):
 
 @really
 @pytest.mark.parametrize("model", [qwen("qwen35"), shared("llama")], ids=["qwen35", "llama"])
-def test_it_does_across_a_split_of_the_cache_only_without_the_mode(lab, command, tmp_path, model):
-    words = ["numerics", model.write(tmp_path / "model.gguf"), "--server", lab.fork.bin_dir]
-    words += ["--depths", 500, "--tokens", WIDEST, "--widths", f"3,{WIDEST}"]
-    assert (command(*words).code, command(*words, "--no-invariant").code) == (0, 1)
+def test_across_a_split_of_the_cache_it_does_only_without_the_mode(lab, tmp_path, model):
+    path, sizes = model.write(tmp_path / "model.gguf"), {"tokens": WIDEST, "widths": [3, WIDEST]}
+    for invariant in (True, False):
+        settings = serve_settings(path, invariant=invariant)
+        found = check_numerics(settings, lab.fork, depths=[500], **sizes)
+        assert all(result.identical for result in found.results) == invariant
 
 
 @really
