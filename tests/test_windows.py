@@ -20,6 +20,12 @@ pytestmark = [
     opt_in("GRAFT_TEST_WINE_PYTHON", "needs a Python for Windows"),
 ]
 
+# Wine 8 lacks this one function, which every module written in Rust asks for.
+RANDOM = b"""
+unsigned char SystemFunction036(void *, unsigned long);
+__declspec(dllexport) int ProcessPrng(void *p, long long n) { return SystemFunction036(p, n); }
+"""
+
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
@@ -34,6 +40,7 @@ def graft(folder):
     (folder / "модель.gguf").write_bytes(DONOR.read_bytes())
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     env |= {"WINEDEBUG": "-all", "LC_ALL": "C.UTF-8", "GRAFT_HOME": f"Z:{folder}/кэш"}
+    env["WINEPREFIX"] = str(prefix := folder.parent / "prefix")
 
     def heed_interrupts():  # a shell ignores them for jobs in the background
         signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -44,6 +51,10 @@ def graft(folder):
         return subprocess.Popen(["wine", *words], **pipes, **setting)
 
     output(start(os.environ["GRAFT_TEST_WINE_PYTHON"], "-m", "venv", "env"))
+    shim = prefix / "drive_c/windows/system32/bcryptprimitives.dll"
+    if not shim.exists():
+        command = [f"{mingw.PREFIX}gcc-posix", "-shared", "-o", shim, "-x", "c", "-"]
+        subprocess.run(command, input=RANDOM, check=True)
     wheels = [wheel.name for wheel in folder.glob("*.whl")]
     output(start("env/Scripts/python.exe", "-m", "pip", "install", "--no-compile", *wheels))
     return lambda *words, **variables: start("env/Scripts/graft.exe", *words, **variables)

@@ -34,7 +34,9 @@ def begin(arguments: Sequence[str] | None = None) -> None:
     _json_printed, _arguments = False, arguments
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+            # On Windows, a pipe would otherwise get a code page that lacks most letters.
+            encoding = "utf-8" if sys.platform == "win32" else None
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
 
 
 def command_line() -> list[str]:
