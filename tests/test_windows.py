@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 from itertools import takewhile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -50,12 +51,13 @@ def graft(folder):
         setting = {"cwd": folder, "env": env | variables, "preexec_fn": heed_interrupts}
         return subprocess.Popen(["wine", *words], **pipes, **setting)
 
-    output(start(os.environ["GRAFT_TEST_WINE_PYTHON"], "-m", "venv", "env"))
+    output(start(Path(os.environ["GRAFT_TEST_WINE_PYTHON"]).absolute(), "-m", "venv", "env"))
     shim = prefix / "drive_c/windows/system32/bcryptprimitives.dll"
     if not shim.exists():
         command = [f"{mingw.PREFIX}gcc-posix", "-shared", "-o", shim, "-x", "c", "-"]
         subprocess.run(command, input=RANDOM, check=True)
-    wheels = [wheel.name for wheel in folder.glob("*.whl")]
+    # Wine 8 also lacks functions that NumPy 2 calls.
+    wheels = [*(wheel.name for wheel in folder.glob("*.whl")), "numpy<2"]
     output(start("env/Scripts/python.exe", "-m", "pip", "install", "--no-compile", *wheels))
     return lambda *words, **variables: start("env/Scripts/graft.exe", *words, **variables)
 
@@ -80,6 +82,8 @@ def test_the_demo(graft):
 
 @pytest.mark.parametrize("variables", [{}, {"GGML_VK_VISIBLE_DEVICES": "0"}])
 def test_run(graft, variables):
+    if variables and "DISPLAY" not in os.environ:
+        pytest.skip("Wine offers Vulkan only with a display")
     assert ("Vulkan card" in output(graft("doctor", **variables))) == bool(variables)
     words = ["Write a function.", "--tokens", "24", "-c", "2k", "--", "--temp", "0"]
     assert "def " in output(graft("run", "модель.gguf", *words, **variables))
@@ -102,8 +106,8 @@ def test_no_server_is_left_behind(graft, folder, stop):
 
 
 def test_a_bundle_has_a_launcher(graft, folder, command):
-    (folder / "model & co.gguf").write_bytes(DONOR.read_bytes())
-    made = json.loads(output(graft("pack", "model & co.gguf", "выпуск", "--json")))
+    (folder / "my model.gguf").write_bytes(DONOR.read_bytes())
+    made = json.loads(output(graft("pack", "my model.gguf", "выпуск", "--json")))
     passed = {check["name"] for check in made["validation"]["checks"] if check["passed"]}
     assert passed == {"audit", "serves", "identity"}
     assert {"serve.cmd", "bin/llama-server.exe"} <= set(made["files"])

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -109,6 +109,13 @@ def child(
                 pass
             finally:
                 process.kill()
+
+
+def exit_code(process: "subprocess.Popen[bytes]") -> int:
+    """Wait for it. On Windows, Ctrl-C cannot interrupt one long wait."""
+    while True:
+        with suppress(subprocess.TimeoutExpired):
+            return process.wait(0.5 if sys.platform == "win32" else None)
 
 
 def _on_our_death(signal_number: int) -> Callable[[], None] | None:

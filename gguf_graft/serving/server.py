@@ -13,7 +13,7 @@ from gguf_graft.engine.builds import Build
 from gguf_graft.engine.diagnosis import diagnose
 from gguf_graft.errors import InputError, ServerError
 from gguf_graft.host import cache
-from gguf_graft.host.programs import Command, child
+from gguf_graft.host.programs import Command, child, exit_code
 from gguf_graft.serving.client import Client, is_loopback, key_in_environment
 from gguf_graft.serving.keys import clean_keys, key_files, read_keys
 from gguf_graft.serving.settings import LOOPBACK, ServeSettings
@@ -39,7 +39,7 @@ class Server:
         raise self.post_mortem()
 
     def post_mortem(self) -> ServerError:
-        if self.process.wait() == 0:
+        if exit_code(self.process) == 0:
             message = "llama-server was told to stop by another program"
             return ServerError(message, f"Start it again. The log is {self.log}.")
         return post_mortem("llama-server", self.process, self.log)
@@ -118,7 +118,7 @@ def logged_child(
 
 
 def post_mortem(program: str, process: "subprocess.Popen[bytes]", log: Path) -> ServerError:
-    code = process.wait()
+    code = exit_code(process)
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - _LOG_TAIL))
         tail = file.read().decode(errors="replace")
