@@ -84,9 +84,8 @@ def pack_wheel(build: Build, folder: Path) -> Path:
         *(f"Requires-Dist: {each}" for each in requirements(made.cuda_release)),
     ]
     about = ["Wheel-Version: 1.0", "Root-Is-Purelib: false", f"Tag: py3-none-{tag}"]
-    licences = source_licences(fetch_source().tree) | {
-        f"graft-{file.name}": file.read_bytes() for file in (assets.LICENSE, assets.NOTICE)
-    }
+    upstream = source_licences(fetch_source().tree)
+    own = {f"graft-{file.name}": file.read_bytes() for file in (assets.LICENSE, assets.NOTICE)}
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{name}-{version}-py3-none-{tag}.whl"
     with WheelFile(path, "w") as wheel:
@@ -104,7 +103,9 @@ def pack_wheel(build: Build, folder: Path) -> Path:
             add(f"{name}/bin/{title}", content)
         manifest = {"format_version": MANIFEST_VERSION, **asdict(made)}
         add(f"{name}/bin/{MANIFEST}", json.dumps(manifest, indent=2).encode())
-        for title, text in licences.items():
+        for title, text in upstream.items():  # for bundles
+            add(f"{name}/bin/licenses/{title}", text)
+        for title, text in (upstream | own).items():
             add(f"{info}/licenses/{title}", text)
         add(f"{info}/METADATA", "\n".join([*metadata, ""]).encode())
         add(f"{info}/WHEEL", "\n".join([*about, ""]).encode())

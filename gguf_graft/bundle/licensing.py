@@ -99,6 +99,8 @@ def source_licences(tree: Path) -> dict[str, bytes]:
     for path in (path for pattern in _IN_SOURCE for path in tree.glob(pattern)):
         name = "-".join(path.relative_to(tree).parts[-2:]).removeprefix("licenses-")
         texts[name] = path.read_bytes()
+    if not (tree / _IN_COMMENT).is_file():  # an engine wheel's folder, which has them ready
+        return texts
     comment = (tree / _IN_COMMENT).read_bytes().partition(b"\n\n")[0]
     return texts | {"tinyBLAS-LICENSE": re.sub(rb"(?m)^// ?", b"", comment)}
 

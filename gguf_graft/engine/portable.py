@@ -40,7 +40,8 @@ def portable_runtime(build: Build, observer: Observer = SILENT) -> Runtime:
     """The files of `build`, with a portable CPU back end in place of one that is tuned."""
     manifest, series = _origin(build)
     page = build.bin_dir / LICENCES if manifest.chat_page else None
-    source = build.source_dir or fetch_source(None, observer).tree
+    has_texts = (build.bin_dir / "licenses").is_dir()  # a wheel's, so no source need be fetched
+    source = build.bin_dir if has_texts else build.source_dir or fetch_source(None, observer).tree
     if sys.platform == "win32":
         texts = build.bin_dir / COMPILER_LICENCES
         if not texts.is_file():

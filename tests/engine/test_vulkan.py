@@ -119,5 +119,6 @@ def test_a_bundle(lab, command, tmp_path):
     assert command("pack", lab.sapling_graft("PTQ1_0"), folder, "--vulkan").code == 0
     needs = json.loads((folder / "validation.json").read_text())["platform"]
     assert needs["driver_libraries"] == ["libvulkan.so.1"]
+    assert "--spec-auto" not in (folder / "serve.sh").read_text()
     assert "Vulkan 1.2" in (folder / "README.md").read_text()
     assert command("audit", folder).code == 0

@@ -1,6 +1,7 @@
 """Engine wheels, installed by pip."""
 
 import json
+import shutil
 import subprocess
 import sys
 import venv
@@ -11,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 
 from gguf_graft import assets
+from gguf_graft.bundle.licensing import source_licences
 from gguf_graft.engine import fork
 from gguf_graft.engine.backends.cpu import CPU, Target
 from gguf_graft.engine.builds import MODULES_FLAG, Build, Manifest
@@ -58,6 +60,7 @@ def test_a_wheel_of_these_patches_is_used_and_runs(install):
     assert subprocess.check_output([build.server]) == b"from the wheel\n"
     assert fork.find_build(stock=True) is None
     assert [*folder.parents[1].glob("*.dist-info/licenses/*LICENSE")]
+    assert source_licences(folder) == source_licences(engine_wheel.fetch_source().tree)
 
 
 def test_a_wheel_of_other_patches_is_passed_over_with_a_word(install, monkeypatch):
@@ -94,6 +97,9 @@ def test_the_demo_from_two_wheels_with_no_compiler(tmp_path):
     wheels = tmp_path.glob("*.whl")
     subprocess.run([*PIP, "--python", programs / "python", "install", *wheels], check=True)
 
+    for name in ("sh", "ldd", "dirname", "readlink", "uname", "grep"):  # for a bundle's trial
+        (programs / name).symlink_to(shutil.which(name))
+
     def graft(*words):
         env = {"PATH": str(programs), "HOME": str(tmp_path), "LLAMA_ARG_THREADS": "1"}
         return json.loads(subprocess.check_output(["graft", *words], cwd=tmp_path, env=env))
@@ -101,3 +107,5 @@ def test_the_demo_from_two_wheels_with_no_compiler(tmp_path):
     report = graft("demo", "out", "--json")
     assert report["passed"]
     assert Path(report["build"]["bin_dir"]).is_relative_to(tmp_path / "env")
+    made = graft("pack", "out/sapling-merged.gguf", "bundle", "--json")
+    assert {"bin/libggml-cpu-x64.so", "licenses/llama.cpp/tinyBLAS-LICENSE"} <= set(made["files"])
