@@ -86,7 +86,7 @@ def test_a_conversation_in_a_browser(monkeypatch):
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         page.goto(server.client.url)
         for turn, question in enumerate(("Write a function.", "And a class?")):
-            page.locator("textarea").fill(question)
+            page.get_by_role("textbox").fill(question)
             with page.expect_response("**/v1/chat/completions") as exchange:
                 page.keyboard.press("Enter")
             asked = exchange.value.request.post_data_json
@@ -95,5 +95,7 @@ def test_a_conversation_in_a_browser(monkeypatch):
             again = {"messages": asked["messages"]}
             reply = requests.post(f"{server.base_url}/chat/completions", json=again, timeout=60)
             words = reply.json()["choices"][0]["message"]["content"].split()
-            expect(page.locator("body")).to_contain_text(max(filter(str.isalpha, words), key=len))
-            expect(page.get_by_role("button", name="Stop")).to_have_count(0)
+            shown = page.get_by_role("group", name="Assistant message").nth(turn)
+            expect(shown).to_contain_text(" ".join(words[:2]))
+            expect(shown.get_by_role("button", name="Regenerate")).to_be_attached()
+            expect(page.get_by_role("button", name="Send")).to_be_attached()
