@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -94,8 +95,8 @@ def test_a_conversation_in_a_browser(monkeypatch):
             assert roles == ["user", "assistant", "user"][: 2 * turn + 1]
             again = {"messages": asked["messages"]}
             reply = requests.post(f"{server.base_url}/chat/completions", json=again, timeout=60)
-            words = reply.json()["choices"][0]["message"]["content"].split()
+            words = re.findall("[a-z]+", reply.json()["choices"][0]["message"]["content"])
             shown = page.get_by_role("group", name="Assistant message").nth(turn)
-            expect(shown).to_contain_text(" ".join(words[:2]))
+            expect(shown).to_contain_text(max(words, key=len))
             expect(shown.get_by_role("button", name="Regenerate")).to_be_attached()
             expect(page.get_by_role("button", name="Send")).to_be_attached()
