@@ -11,7 +11,7 @@ def stock_server(fork, stock, tmp_path_factory):
     """The fork's programs on the stock libllama and ggml, which compute all logits."""
     folder = tmp_path_factory.mktemp("stock") / "bin"
     shutil.copytree(fork.bin_dir, folder, symlinks=True)
-    for library in stock.bin_dir.glob("lib*"):
+    for library in (*stock.bin_dir.glob("libggml*"), *stock.bin_dir.glob("libllama.*")):
         shutil.copy(library, folder / library.name)
     return open_build(folder)
 

@@ -32,7 +32,7 @@ def test_cuda_is_carried_with_its_licence_and_the_driver_is_not(fork, tmp_path):
     inner = link(toolkit / "libcublasLt.so.0")
     libraries = [link(toolkit / "libcublas.so.0", inner), link(tmp_path / "other/libother.so.1")]
     backend = link(tmp_path / "bin/libggml-cuda.so.1", driver, *libraries)
-    manifest = replace(fork.manifest, cuda_release="0.0", processor_key=None)
+    manifest = replace(fork.manifest, cuda_release="0.0", processor_key=None, chat_page=False)
     build = Build(link(tmp_path / "bin/llama-server", backend), manifest)
     (tmp_path / "cuda/EULA.txt").write_text("NVIDIA's terms")
     driver.unlink()
@@ -60,7 +60,7 @@ def test_flags_that_tune_everything_are_refused(monkeypatch):
 @pytest.mark.skipif(not shutil.which("dpkg-query"), reason="needs dpkg")
 def test_a_packaged_toolkit_has_its_licence_elsewhere(fork, tmp_path, monkeypatch):
     library = link(tmp_path / "local/cuda/targets/x86_64-linux/lib/libcublas.so.0")
-    manifest = replace(fork.manifest, cuda_release="0.0", processor_key=None)
+    manifest = replace(fork.manifest, cuda_release="0.0", processor_key=None, chat_page=False)
     runtime = portable_runtime(Build(link(tmp_path / "bin/llama-server", library), manifest))
     unpackaged = Licensing()
     unpackaged.add_runtime(runtime)

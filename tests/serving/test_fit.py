@@ -240,7 +240,7 @@ def test_a_partial_offload_is_planned_however_it_is_asked_for(command, big, tmp_
     assert {name for name, size in parts(by_recipe(0)).items() if size} <= set(ALWAYS_ON_CARD)
 
     small = ("fit", big, "--vram", "2G")
-    assert "`-- -ngl N`" in command(*small).err
+    assert "No context fits wholly on the card" in command(*small).err
     assert command(*small, "--", "-ngl", 6).code == 0
 
 
@@ -267,7 +267,7 @@ def test_serve_refuses_what_cannot_fit(command, big, card, monkeypatch):
     assert result.refused("more than the 10,000 MiB free on CUDA0: RTX 3060")
     assert "These fit: --ctx" in result.err
     monkeypatch.delenv("CONTEXT")
-    assert command("serve", big, "--server", card(5000)).refused("2,048 tokens needs")
+    assert command("serve", big, "--server", card(5000), "-ngl", 99).refused("2,048 tokens needs")
 
 
 def test_saved_prompts_are_kept_within_a_small_hosts_memory(command, big, card, monkeypatch):
