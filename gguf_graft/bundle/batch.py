@@ -3,15 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
+from gguf_graft.bundle.launcher import script_options
 from gguf_graft.bundle.quants import Quant
 from gguf_graft.engine.builds import mode_variables
 from gguf_graft.errors import InputError
-from gguf_graft.serving.arguments import Arguments
 from gguf_graft.serving.settings import DEFAULT_PORT, LOOPBACK, ServeSettings
 
-_FILE_OPTIONS = ("-md", "--mmproj")
 _VARIABLES = {"-m": '"%~dp0%model%"', "--port": '"%PORT%"', "-c": '"%CONTEXT%"'}
 
 _SCRIPT = """\
@@ -51,7 +49,7 @@ if not defined model if "%wanted%"=="{name}" if exist "%~dp0{model}" set "model=
 
 def batch_launcher(settings: ServeSettings, quants: Sequence[Quant]) -> bytes:
     own = replace(settings, server_args=())
-    more = [f'"{_text(word)}"' for word in settings.server_args]
+    more = [_quoted(word) for word in settings.server_args]
     choice = (
         _QUANT.format(
             name=_text(quant.name),
@@ -81,12 +79,9 @@ def _text(word: str) -> str:
     return word.replace("%", "%%")
 
 
+def _quoted(word: str, folder: str = "") -> str:
+    return f'"{folder}{_text(word)}"'
+
+
 def _options(settings: ServeSettings) -> list[str]:
-    words = []
-    for option in Arguments.parse(settings.arguments()).options:
-        name, *values = option.words
-        if name in _FILE_OPTIONS:
-            words += [name, f'"%~dp0{_text(Path(values[0]).name)}"']
-        else:
-            words += [name, *(_VARIABLES.get(name) or f'"{_text(value)}"' for value in values)]
-    return words
+    return script_options(settings, _VARIABLES, _quoted, lambda name: _quoted(name, "%~dp0"))

@@ -3,7 +3,7 @@
 import os
 import platform
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -120,13 +120,25 @@ def _choice(quants: Sequence[Quant]) -> str:
     )
 
 
-def _options(settings: ServeSettings) -> list[str]:
-    """Each with its value, as the shell must see it."""
+def script_options(
+    settings: ServeSettings,
+    variables: Mapping[str, str],
+    quoted: Callable[[str], str],
+    beside: Callable[[str], str],
+) -> list[str]:
+    """Each option with its value, as a script must say it. `beside` names a file in its folder."""
     options = []
     for option in Arguments.parse(settings.arguments()).options:
         name, *values = option.words
-        words = [_VARIABLES.get(name, shlex.quote(value)) for value in values]
         if name in _FILE_OPTIONS:
-            words = [f'"$here"/{shlex.quote(Path(values[0]).name)}']
+            words = [beside(Path(values[0]).name)]
+        else:
+            words = [variables.get(name) or quoted(value) for value in values]
         options.append(" ".join([name, *words]))
     return options
+
+
+def _options(settings: ServeSettings) -> list[str]:
+    return script_options(
+        settings, _VARIABLES, shlex.quote, lambda name: f'"$here"/{shlex.quote(name)}'
+    )
