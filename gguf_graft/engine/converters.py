@@ -13,10 +13,10 @@ from gguf_graft.errors import GraftError, InputError, OutputError
 from gguf_graft.extras import require_extra
 from gguf_graft.findings import Finding
 from gguf_graft.format.types import BY_NAME
-from gguf_graft.host.programs import Command, child, telling_line
+from gguf_graft.host.programs import KILLED, Command, child, telling_line
 from gguf_graft.progress import Observer
 
-_SIGKILL, _SIGXFSZ = 9, 25  # Windows has no names for them
+_SIGXFSZ = 25  # Windows has no name for it
 
 QUANTIZER = "llama-quantize"
 CONVERTER_TYPES = ("F32", "F16", "BF16", "Q8_0", "TQ1_0", "TQ2_0")
@@ -152,7 +152,7 @@ def _machine_fault(code: int, log: str, program: str) -> GraftError | None:
     full = r"No space left|quota exceeded|File too large|requested and \d+ written|iostream error"
     if re.search(full, log) or code == -_SIGXFSZ:
         return OutputError(f"{program} ran out of disk space", "Free some, or write elsewhere.")
-    if code == -_SIGKILL or re.search(r"MemoryError|bad_alloc|can't allocate memory", log):
+    if code == KILLED or re.search(r"MemoryError|bad_alloc|can't allocate memory", log):
         message = f"{program} was killed, or ran out of memory"
         return InputError(message, "Close other programs, or use a machine with more memory.")
     return None

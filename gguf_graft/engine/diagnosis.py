@@ -4,7 +4,7 @@ import re
 import signal
 
 from gguf_graft.errors import ServerError
-from gguf_graft.host.programs import telling_line
+from gguf_graft.host.programs import KILLED, telling_line
 
 _OUR_BUILD = "`graft build-fork` makes a build that can; leave out --stock and --server to use it."
 _OR_STRIP = f"{_OUR_BUILD} Or take the head off with `graft strip`."
@@ -115,7 +115,7 @@ def diagnose(program: str, log: str, code: int, where: str = "") -> ServerError:
             return ServerError(cause, f"{hint} {where}".strip())
     if code == -signal.SIGILL:
         cause, hint = "was built for another processor", "Run `graft build-fork` on this machine."
-    elif code == -9:
+    elif code == KILLED:
         cause, hint = "was killed, perhaps for lack of memory", _SMALLER
     else:
         line = telling_line(log, "GGML_ASSERT", "error loading model", "CUDA error", " E ", "Error")

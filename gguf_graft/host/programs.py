@@ -17,6 +17,8 @@ from gguf_graft.host.windows import held
 
 Command = Sequence[str | Path]
 
+KILLED = -9  # the exit code after SIGKILL, which Windows has no name for
+
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 10
 

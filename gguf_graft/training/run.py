@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import shlex
-import signal
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -21,6 +20,7 @@ from gguf_graft.extras import require_extra
 from gguf_graft.findings import Finding
 from gguf_graft.host import cache
 from gguf_graft.host.jobs import run_in_child
+from gguf_graft.host.programs import KILLED
 from gguf_graft.measure.bindings.library import library_failure, require_library
 from gguf_graft.measure.prompt_files import read_prompts
 from gguf_graft.progress import SILENT, Observer
@@ -257,7 +257,7 @@ class _Run:
         def explain(log: str, code: int) -> GraftError:
             if code == child.STOPPED:
                 raise KeyboardInterrupt
-            if code == -getattr(signal, "SIGKILL", 9):
+            if code == KILLED:
                 return child.out_of_memory(phase)
             if phase == "writing":
                 return library_failure(self._build, log, code)
