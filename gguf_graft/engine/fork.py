@@ -140,14 +140,24 @@ def choose_build(
         observer.note("There is no build for this machine yet; making one, which takes a while")
         return build_fork(stock=stock, targets=targets, observer=observer)
     if tool and not server and build.manifest and not build.program(tool).is_file():
-        cpu, vulkan = (build.manifest.backend is each for each in (CPU, VULKAN))
-        return build_fork(cpu=cpu, vulkan=vulkan, stock=stock, targets=targets, observer=observer)
+        return _build_on(build.manifest.backend, stock, targets, observer)
     if build.manifest and build.manifest.backend is not CPU:
         if not build.devices():
             observer.note("Running on the CPU: this build finds no card that it can use")
     elif build.manifest and best_backend() is not CPU:
         observer.note("Running on the CPU: `graft build-fork` makes a build for your card")
     return build
+
+
+def build_for(backend: Backend, *, stock: bool = False, observer: Observer = SILENT) -> Build:
+    """One back end's build from a wheel or the cache, else a new one of the server alone."""
+    found = find_build(stock=stock, backend=backend)
+    return found or _build_on(backend, stock, SERVER_ONLY, observer)
+
+
+def _build_on(backend: Backend, stock: bool, targets: Sequence[str], observer: Observer) -> Build:
+    cpu, vulkan = backend is CPU, backend is VULKAN
+    return build_fork(cpu=cpu, vulkan=vulkan, stock=stock, targets=targets, observer=observer)
 
 
 def portable_cpu_libraries(series: Series, observer: Observer = SILENT) -> Path:

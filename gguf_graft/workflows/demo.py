@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gguf_graft.engine.backends.cpu import CPU
 from gguf_graft.engine.builds import Build
-from gguf_graft.engine.fork import SERVER_ONLY, build_fork, choose_build, find_build
+from gguf_graft.engine.fork import build_for, choose_build
 from gguf_graft.host import cache
 from gguf_graft.measure.drafting import Drafts
 from gguf_graft.measure.identity.comparison import IdentityReport, check_identity
@@ -52,10 +52,8 @@ def run_demo(
     for step in run.steps():
         yield step.action, step
 
-    if cpu and not build:
-        build = find_build(backend=CPU)
-        build = build or build_fork(cpu=True, targets=SERVER_ONLY, observer=observer)
-    build = build or choose_build(observer=observer)
+    if not build:
+        build = build_for(CPU, observer=observer) if cpu else choose_build(observer=observer)
     yield "build", ChosenBuild(build.label, build.bin_dir)
 
     settings = serve_settings(run.model, recipe="sapling")

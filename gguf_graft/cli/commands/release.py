@@ -117,12 +117,10 @@ def pack(
         def build() -> graft.Build:
             from gguf_graft.engine.backends.cpu import CPU
             from gguf_graft.engine.backends.vulkan import VULKAN
-            from gguf_graft.engine.fork import find_build
+            from gguf_graft.engine.fork import build_for
 
             if cpu != vulkan and not cuda_arch:
-                found = find_build(stock=launch.stock, backend=CPU if cpu else VULKAN)
-                if found:
-                    return found
+                return build_for(CPU if cpu else VULKAN, stock=launch.stock, observer=watcher)
             if cpu or vulkan or cuda_arch:
                 return graft.build_fork(
                     cuda_arch=cuda_arch,
