@@ -104,9 +104,7 @@ def pack(
         else:
             check_space(target.parent, size := sum(source.size for _, source in weights))
             made = build() if callable(build) else build or choose_build(observer=observer)
-            # The card that it will meet may not be here, and snapshots of long drafts are large.
-            if not made.manifest or made.manifest.backend.replays:
-                settings = untuned(settings, made)
+            settings = untuned(settings, made)
             for quant in chosen:
                 check_build(quant.within(settings), made)
             runtime = portable_runtime(made, observer)

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 
 from gguf_graft.engine.backends import backend_of
@@ -108,7 +109,15 @@ class Build:
 
     def devices(self) -> list[str]:
         """The accelerators that this build finds here. Without any, it computes on the CPU."""
-        return [card.name for card in self.cards()]
+        seen = frozenset(os.environ.items())  # variables hide and show devices
+        if seen not in self._devices:
+            self._devices[seen] = [card.name for card in self.cards()]
+        return list(self._devices[seen])
+
+    @cached_property
+    def _devices(self) -> dict[frozenset[tuple[str, str]], list[str]]:
+        """Asking starts the card's driver, which is slow."""
+        return {}
 
     def cards(self) -> list[Card]:
         """The same, with the memory that is free once the build has started to use them."""

@@ -19,8 +19,7 @@ def off_unable_cards(
     ternary = [tensor for tensor in model.tensors.values() if tensor.type in (PTQ1_0, PQ2_0)]
     if not ternary or settings.kept_off_card or (build and not build.is_fork):
         return settings
-    backend = best_backend()
-    names = build.devices() if build else [f"{backend.name}: {c.name}" for c in backend.cards()]
+    names = build.devices() if build else _cards_here()
     if not (unable := [name for name in names if not reads_ternary(name)]):
         return settings
     more = sum(Q2_0.size_of(tensor.elements) - tensor.size for tensor in ternary)
@@ -33,6 +32,11 @@ def off_unable_cards(
     if settings.own.has("--device", "--gpu-layers") or settings.rpc:
         return settings
     return replace(settings, server_args=("--device", "none", *settings.server_args))
+
+
+def _cards_here() -> list[str]:
+    backend = best_backend()
+    return [f"{backend.name}: {card.name}" for card in backend.cards()]
 
 
 def reads_ternary(device: str) -> bool:

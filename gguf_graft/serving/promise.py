@@ -15,8 +15,8 @@ _LOOKUPS = {
 _CACHED = "what was cached"
 _DRAFTS = "the drafts"
 _ON_VULKAN = (
-    "On Vulkan, drafts and cached prompts changed no reply under a software driver, but no card "
-    "has been tried. `graft identity` checks yours"
+    "On Vulkan, drafts and cached prompts changed no reply under a software driver, but that is "
+    "unproven on a card. `graft identity` checks yours"
 )
 
 

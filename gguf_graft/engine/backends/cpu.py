@@ -59,6 +59,10 @@ class Backend:
         """What a process takes of each card beside its buffers, or once `started` has yet to."""
         return 0
 
+    def may_be_shared(self) -> bool:
+        """Whether a display or another program may take more of a card later."""
+        return True
+
     def reads_ternary(self) -> bool:
         """Whether the fork has kernels for PTQ1_0 and PQ2_0 on this machine's cards."""
         return True

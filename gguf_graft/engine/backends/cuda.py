@@ -96,6 +96,9 @@ class Cuda(Backend):
         workspace = _NEWER_WORKSPACE if max(_generations()) >= _HOPPER else _WORKSPACE
         return workspace + (0 if started else _CONTEXT)
 
+    def may_be_shared(self) -> bool:
+        return machine.card_is_shared()
+
     def reads_ternary(self) -> bool:
         return min(_generations()) >= _TURING
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from gguf_graft.engine.backends import BACKENDS, backend_named, best_backend
 from gguf_graft.engine.backends.cuda import USUAL_OVERHEAD
-from gguf_graft.engine.backends.vulkan import VULKAN
 from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
 from gguf_graft.host.machine import MIB, mib
@@ -135,8 +134,7 @@ def find_budget(
     # A back end that is not known is sized as the first.
     backend = (backend_named(cards[0].name) or BACKENDS[0]) if build else best_backend()
     is_direct = is_fork and backend.attends_directly()
-    # Only NVIDIA's driver says whether a card drives a display.
-    usual = _DESKTOP_MARGIN * (backend is VULKAN or machine.card_is_shared())
+    usual = _DESKTOP_MARGIN * backend.may_be_shared()
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
