@@ -82,7 +82,13 @@ def claim_port(host: str, port: int) -> int:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family) as probe:
-            return int(probe.getsockname()[1])
+            found = int(probe.getsockname()[1])
+            if not port and is_loopback(host):
+                # A connection that this end closes keeps the system from giving the port to anyone
+                # else for a while. Servers, which reuse addresses, can still take it.
+                with socket.create_connection((host, found), timeout=10):
+                    probe.accept()[0].close()
+            return found
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
         raise InputError(

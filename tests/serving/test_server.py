@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,10 @@ def test_keys_reach_the_server_clean_however_they_were_saved(fork, tmp_path, mon
         with pytest.raises(ServerError, match=r"(?i)key"):
             Client(running.client.url, "oats").post("/tokenize", {"content": "a"})
         assert not Path(running.process.args[-1]).parent.exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems choose ports otherwise")
+def test_a_chosen_port_goes_to_no_one_else():
+    claimed = [server.claim_port("127.0.0.1", 0) for _ in range(500)]
+    assert len(set(claimed)) == len(claimed)
+    assert server.claim_port("127.0.0.1", claimed[0]) == claimed[0]
