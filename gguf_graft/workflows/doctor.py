@@ -49,19 +49,19 @@ def doctor(
     settings = serve_settings(model, observer=observer) if model else None
     chosen = open_build(server) if server else find_build()
     best = best_backend()
-    for_building = [*_tools(), _compiler(), _disk()]
-    if chosen:  # they matter again only for the next build
-        for_building = [
-            replace(item, health="warning") if item.health == "error" else item
-            for item in for_building
-        ]
     items = [
         Item("system", "ok", f"{platform.system()} {platform.machine()}"),
-        *for_building,
+        *_tools(),
+        _compiler(),
+        _disk(),
         _memory(best.compiler_memory),
         *(item for backend in BACKENDS for item in backend.examine()),
-        _builds(chosen, bool(best.cards())),
     ]
+    if chosen:  # what is an error among these matters again only for the next build
+        items = [
+            replace(item, health="warning") if item.health == "error" else item for item in items
+        ]
+    items.append(_builds(chosen, bool(best.cards())))
     if settings:
         items += _model(settings, chosen, observer)
     failures = [

@@ -59,6 +59,15 @@ def test_it_says_which_build_runs_the_file(command, cached, no_toolkit):
     assert {items(result, name)[0][0] for name in ("compiler", "git", "build", "fit")} == {"ok"}
 
 
+def test_a_finished_build_needs_no_toolkit(command, fork, programs, driver, home, monkeypatch):
+    toolkit = Toolkit(programs("cuda/bin/nvcc", "exit 1"), (13, 0), frozenset({86}))
+    monkeypatch.setattr("gguf_graft.engine.backends.nvcc.find_toolkits", lambda: [toolkit])
+    driver((8, 6))
+    assert items(command("doctor", "--json"), "CUDA toolkit")[0][0] == "error"
+    result = command("doctor", "--server", fork.bin_dir, "--json")
+    assert (result.code, items(result, "CUDA toolkit")[0][0]) == (0, "warning")
+
+
 def test_a_bare_machine(command, programs, driver, home, no_toolkit):
     driver(fault=pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
     programs("bin/c++", "echo 'error: filesystem: No such file'; exit 1")
