@@ -31,6 +31,7 @@ from tools.engine import (
     smollm2,
     speed,
     training,
+    vulkan,
 )
 from tools.engine.lab import ROOT, Lab
 from tools.record import Report
@@ -72,6 +73,12 @@ ON_CPU: dict[str, Section] = {
     "ordinary": partial(ordinary.measure, plan=ordinary.ON_CPU),
     **ANYWHERE,
 }
+ON_VULKAN: dict[str, Section] = {
+    "speed": vulkan.speed,
+    "identity": vulkan.identity,
+    "operations": operations.measure,
+}
+OFFERED = {"gpu": ON_GPU, "vulkan": ON_VULKAN, "cpu": ON_CPU}
 FORK_ONLY = {
     "memory",
     "bandwidth",
@@ -93,15 +100,20 @@ FORK_ONLY = {
 }
 
 
-def obtain(path: Path | None, *, cpu: bool, stock: bool) -> Build:
+def obtain(path: Path | None, *, stock: bool, **backend: bool) -> Build:
     if path:
         return open_build(path)
     print(
         f"Building {'stock' if stock else 'the fork'}; the first time takes long", file=sys.stderr
     )
-    return build_fork(
-        cpu=cpu, stock=stock, targets=TARGETS if stock else [*TARGETS, operations.TARGET]
-    )
+    targets = TARGETS if stock else [*TARGETS, operations.TARGET]
+    return build_fork(**backend, stock=stock, targets=targets)
+
+
+def place_of(build: Build) -> str:
+    """Where it computes, as the names of the results begin."""
+    first = next(iter(build.devices()), None)
+    return "cpu" if first is None else "vulkan" if first.startswith("Vulkan") else "gpu"
 
 
 def run(lab: Lab, sections: dict[str, Section], out: Path, command: str) -> int:
@@ -119,7 +131,7 @@ def run(lab: Lab, sections: dict[str, Section], out: Path, command: str) -> int:
             continue
         missed += report.missed
         builds = lab.fork.label + f"; {lab.stock.label}" * (name not in FORK_ONLY)
-        path = out / f"{'gpu' if devices else 'cpu'}-{name}.json"
+        path = out / f"{place_of(lab.fork)}-{name}.json"
         report.save(path, command, builds, Hardware.here(devices))
     for name in missed:
         print(f"Missed: {name}", file=sys.stderr)
@@ -140,6 +152,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(ON_GPU))
     parser.add_argument("--cpu", action="store_true", help="build for the CPU even with a card")
+    parser.add_argument("--vulkan", action="store_true", help="build for Vulkan")
     parser.add_argument("--fork", type=Path, help="a finished build of the fork")
     parser.add_argument("--stock", type=Path, help="a finished build without the patches")
     parser.add_argument("--models", type=Path, help="keep the model files here, and reuse them")
@@ -148,18 +161,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown := set(args.sections) - set(ON_GPU):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
 
-    fork = obtain(args.fork, cpu=args.cpu, stock=False)
+    backend = {"cpu": args.cpu, "vulkan": args.vulkan}
+    fork = obtain(args.fork, stock=False, **backend)
     alone = args.sections and set(args.sections) <= FORK_ONLY
-    stock = fork if alone else obtain(args.stock, cpu=args.cpu, stock=True)
-    devices = fork.devices()
-    offered = ON_GPU if devices else ON_CPU
-    if devices != stock.devices():
+    stock = fork if alone else obtain(args.stock, stock=True, **backend)
+    offered = OFFERED[place := place_of(fork)]
+    if fork.devices() != stock.devices():
         parser.error("the two builds do not see the same devices")
     if unsuited := set(args.sections) - set(offered):
-        parser.error(f"{', '.join(sorted(unsuited))} needs a GPU, and this build finds none")
+        parser.error(
+            f"{', '.join(sorted(unsuited))} needs a GPU with CUDA, and this build has none"
+        )
 
     sections = {name: offered[name] for name in args.sections or offered}
-    command = ["python -m tools.bench_engine", *args.sections, *([] if devices else ["--cpu"])]
+    command = ["python -m tools.bench_engine", *args.sections, *[f"--{place}"] * (place != "gpu")]
     with tempfile.TemporaryDirectory() as scratch:
         lab = Lab(fork, stock, (args.models or Path(scratch)).resolve())
         lab.folder.mkdir(parents=True, exist_ok=True)

@@ -27,7 +27,8 @@ SANITIZED = {
     "DELTA_NET_STEP": "k_heads=[12],n=(0|5|9),",
     "PICK": "",
     "SHARED_INPUT,ROPE_STORE": "n=3",
-    "MUL_MAT": r"type_a=(p.*|q2_0|q5_0|bf16),type_b=f32,m=16,n=[138],k=256,bs=\[1,1\]|m=77,n=5,",
+    "MUL_MAT": r"type_a=(p.*|q2_0|q5_0|bf16),type_b=f32,m=16,n=[138],k=256,bs=\[1,1\]|m=77,n=5,"
+    r"|(ptq1_0|q2_0|q4_K),type_b=f32,m=(77|141),n=(16|32),k=5120,",
     "MUL_MAT_ID": r"type_a=(ptq1_0|q4_K),type_b=f32,n_mats=4,n_used=2,b=0,m=512,n=(1|4),",
     "FLASH_ATTN_EXT": r"nh=4,nr23=\[6,1\],kv=768,",
 }

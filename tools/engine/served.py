@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -27,7 +28,7 @@ from tools.engine.small_card import small_card
 from tools.record import Report
 
 ACCEPTANCE, POOR_ACCEPTANCE = 0.7, 0.1
-REPLY, DRAFTED_REPLY = 128, 600
+REPLY, LONG_REPLY = 128, 400
 PROMPT, DEPTH = 4096, 120_000
 CLIENTS, TURNS, TURN_REPLY = 4, 20, 500
 
@@ -38,16 +39,17 @@ def measure(lab: Lab, report: Report, small: bool = False) -> None:
     stock_model, model = lab.full_pair()
     with small_card(lab) if small else nullcontext():
         with _serving(replace(_settings(stock_model), invariant=False), lab.stock) as client:
-            stock, theirs = _rate(_reply(client)), _prompt_rate(client)
+            stock, theirs = _rate(_reply(client, LONG_REPLY)), _prompt_rate(client)
         with _serving(_settings(model), lab.fork) as client:
-            plain = _rate(_reply(client))
+            plain = _rate(_reply(client, LONG_REPLY))
         with _serving(_simulating(_settings(model, 3), ACCEPTANCE), lab.fork) as client:
-            fixed = _reply(client, DRAFTED_REPLY)
+            fixed = _reply(client, LONG_REPLY)
         default = untuned(_settings(model, None), lab.fork)
         with _serving(_simulating(default, ACCEPTANCE), lab.fork) as client:
-            chosen, ours = _reply(client, 2 * DRAFTED_REPLY), _prompt_rate(client)
+            # longer, since its rate depends on the luck of each draft
+            chosen, ours = _reply(client, 3 * LONG_REPLY), _prompt_rate(client)
         with _serving(_simulating(default, POOR_ACCEPTANCE), lab.fork) as client:
-            poor = _reply(client, DRAFTED_REPLY // 2)
+            poor = _reply(client, LONG_REPLY)
     report.samples |= {"3 drafts": fixed, "untuned": chosen, "untuned, poor acceptance": poor}
 
     def add(name: str, value: float, whole: str | None = None, part: str | None = None) -> None:
@@ -121,10 +123,10 @@ def clients(lab: Lab, report: Report) -> None:
             _serving(_simulating(settings, ACCEPTANCE), lab.fork) as client,
             ThreadPoolExecutor(CLIENTS) as pool,
         ):
-            length = 2 * DRAFTED_REPLY if settings.drafts else DRAFTED_REPLY
-            for tokens in (length // 3, length):  # the first is a warm-up
+            length = 3 * LONG_REPLY
+            for tokens in (LONG_REPLY, length):  # the first is a warm-up
                 start = time.perf_counter()
-                replies = list(pool.map(_reply, [client] * CLIENTS, [tokens] * CLIENTS))
+                replies = list(pool.map(partial(_reply, client, tokens, None), range(CLIENTS)))
                 seconds = time.perf_counter() - start
         report.samples[name], rates[name] = replies, sum(map(_rate, replies))
         report.add(f"{CLIENTS} clients, {name}: tok/s in all", rates[name])
@@ -181,14 +183,16 @@ def _serving(settings: ServeSettings, build: Build) -> Iterator[Client]:
         yield server.client
 
 
-def _answer(client: Client, tokens: int, prompt: list[int] | None) -> dict[str, Any]:
-    request = {"prompt": prompt or "Explain", "n_predict": tokens, "ignore_eos": True, "seed": 1}
+def _answer(client: Client, tokens: int, prompt: list[int] | None, seed: int = 1) -> dict[str, Any]:
+    request = {"prompt": prompt or "Explain", "n_predict": tokens, "ignore_eos": True, "seed": seed}
     request |= {**requests.SAMPLING, "return_tokens": True}
     return client.post("/completion", request, "timings")
 
 
-def _reply(client: Client, tokens: int = REPLY, prompt: list[int] | None = None) -> Timings:
-    return dict(_answer(client, tokens, prompt)["timings"])
+def _reply(
+    client: Client, tokens: int = REPLY, prompt: list[int] | None = None, seed: int = 1
+) -> Timings:
+    return dict(_answer(client, tokens, prompt, seed)["timings"])
 
 
 def _rate(timings: Timings) -> float:

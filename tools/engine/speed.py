@@ -14,7 +14,7 @@ from gguf_graft.host import machine
 from gguf_graft.measure.bindings.numerics import check_numerics
 from gguf_graft.results.files import Curve, Point, make_result
 from gguf_graft.results.subject import Subject
-from gguf_graft.serving.settings import serve_settings
+from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.storage import open_model
 from tools.engine.lab import Lab, run_tool
 from tools.engine.small_card import small_card
@@ -78,8 +78,14 @@ def on_cpu(lab: Lab, report: Report) -> None:
     report.add("decoding: share of that", rate / plain)
 
     settings = serve_settings(model, cache_type="q4_0", server_args=["-t", str(threads)])
-    four = check_numerics(settings, lab.fork, depths=[0], tokens=24, widths=[4]).results[-1]
-    report.add("a batch of 4: single steps", four.cost, "<= 2")
+    batch_of_four(report, settings, lab.fork, 24, "<= 2")
+
+
+def batch_of_four(
+    report: Report, settings: ServeSettings, build: Build, tokens: int, target: str
+) -> None:
+    four = check_numerics(settings, build, depths=[0], tokens=tokens, widths=[4]).results[-1]
+    report.add("a batch of 4: single steps", four.cost, target)
     report.add("widths that differ", int(not four.identical), "== 0")
 
 
