@@ -149,6 +149,7 @@ static __global__ void __launch_bounds__(n_threads, row_tiles <= 2 ? 3 : 2) atte
         async_commit();
     };
 
+#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
     // Until the last kernel ends, the cache can only be brought nearer.
     ggml_cuda_pdl_lc();
     const int64_t near_cell = split*FATTN_DIRECT_CELLS + warp*16 + threadIdx.x/2;
@@ -157,6 +158,7 @@ static __global__ void __launch_bounds__(n_threads, row_tiles <= 2 ? 3 : 2) atte
         ggml_cuda_prefetch_l2((threadIdx.x%2 ? v + near_cell*a.v.position : k + near_cell*a.k.position) + i);
     }
     ggml_cuda_pdl_sync();
+#endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
     fetch_k(split);
 
     // Row r is head r % gqa of token r / gqa. Rows past the end repeat the last token and are not stored.

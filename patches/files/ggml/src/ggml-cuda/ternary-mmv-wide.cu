@@ -1,20 +1,26 @@
-// Ternary mat-vec in which a warp takes 32 rows and up to 32 columns, and unpacks each weight once. The warps
+// Ternary mat-vec in which a warp takes 16 or 32 rows and up to 32 columns, and unpacks each weight once. The warps
 // that share those rows take a part of them each, as in ternary-mmv.cu.
 
 #include "ternary-tile.cuh"
 
 #include <array>
 
-#define WIDE_WARPS     TERNARY_MAX_PARTS
-#define WIDE_WARP_ROWS 32
-#define WIDE_STAGES    2
+#define WIDE_WARPS  TERNARY_MAX_PARTS
+#define WIDE_STAGES 2
 
-// threadIdx.y picks the part, and threadIdx.z the rows
-template <ggml_type type, int col_tiles>
-static __global__ void __launch_bounds__(WIDE_WARPS*WARP_SIZE, col_tiles == 1 ? 4 : col_tiles == 2 ? 3 : 2) ternary_mmv_wide(const ternary_product p) {
+#if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
+#define WIDE_MAX_RESIDENT 5
+#else
+#define WIDE_MAX_RESIDENT 4 // or it spills
+#endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
+
+// threadIdx.y picks the part, and threadIdx.z the rows. An SM holds `resident` thread blocks.
+template <ggml_type type, int row_tiles, int col_tiles, int resident>
+static __global__ void __launch_bounds__(WIDE_WARPS*WARP_SIZE, resident < WIDE_MAX_RESIDENT ? resident : WIDE_MAX_RESIDENT)
+ternary_mmv_wide(const ternary_product p) {
 #ifdef TURING_MMA_AVAILABLE
-    constexpr int row_tiles = WIDE_WARP_ROWS/TERNARY_TILE_ROWS;
-    using stager_t = ternary_stager<type, WIDE_WARP_ROWS, true>;
+    constexpr int warp_rows = row_tiles*TERNARY_TILE_ROWS;
+    using stager_t = ternary_stager<type, warp_rows, true>;
     constexpr int warp_bytes = WIDE_STAGES*stager_t::stage_bytes;
     static_assert(row_tiles*col_tiles*WARP_SIZE*sizeof(float4) <= warp_bytes, "no room for a warp's sums");
 
@@ -23,8 +29,8 @@ static __global__ void __launch_bounds__(WIDE_WARPS*WARP_SIZE, col_tiles == 1 ? 
     char * stages     = row_shared + threadIdx.y*warp_bytes;
 
     int unit = blockIdx.x*blockDim.z + threadIdx.z;
-    const ternary_matrix matrix = ternary_select<WIDE_WARP_ROWS>(p.matrices, unit);
-    const int first_row = unit*WIDE_WARP_ROWS;
+    const ternary_matrix matrix = ternary_select<warp_rows>(p.matrices, unit);
+    const int first_row = unit*warp_rows;
     const stager_t stager(matrix, first_row, p.n_blocks);
 
     const int n_chunks = p.n_blocks/TERNARY_CHUNK_BLOCKS;
@@ -39,10 +45,13 @@ static __global__ void __launch_bounds__(WIDE_WARPS*WARP_SIZE, col_tiles == 1 ? 
         fetch(stage, threadIdx.y + stage*blockDim.y);
     }
 
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
+
     const int last_lane = (col_tiles - 1)*TERNARY_TILE_COLS + threadIdx.x/4 < p.n_cols ? threadIdx.x : threadIdx.x%4;
     ternary_cols<type> cols[col_tiles];
     const auto load_cols = [&](int c, int block) {
-        cols[c].template load<true>(p.tiles + (c*p.n_blocks + block)*ternary_tile_bytes(type), c + 1 < col_tiles ? threadIdx.x : last_lane);
+        cols[c].template load<(row_tiles > 1 || col_tiles < 4)>(p.tiles + (c*p.n_blocks + block)*ternary_tile_bytes(type), c + 1 < col_tiles ? threadIdx.x : last_lane);
     };
 #pragma unroll
     for (int c = 0; c < col_tiles; ++c) {
@@ -107,35 +116,57 @@ static __global__ void __launch_bounds__(WIDE_WARPS*WARP_SIZE, col_tiles == 1 ? 
 #endif // TURING_MMA_AVAILABLE
 }
 
-template <ggml_type type>
-static void launch(const ternary_product & p, cudaStream_t stream) {
-    static constexpr std::array kernels = {
-        ternary_mmv_wide<type, 1>, ternary_mmv_wide<type, 2>, ternary_mmv_wide<type, 3>, ternary_mmv_wide<type, 4>,
-    };
-    static_assert(kernels.size()*TERNARY_TILE_COLS == TERNARY_MMV_MAX_COLS, "a kernel for each count of tiles");
+static int count_warps(const ternary_product & p, int row_tiles) {
+    return ternary_count_units(p.matrices, row_tiles*TERNARY_TILE_ROWS)*ternary_count_parts(p.n_blocks);
+}
+
+// whether warps of 32 rows fill the card more than once
+static bool fills_card(const ternary_product & p, int n_sms) {
+    return count_warps(p, 2) >= 20*n_sms;
+}
+
+template <ggml_type type, int row_tiles, int col_tiles, int resident>
+static void launch_as(const ternary_product & p, cudaStream_t stream) {
+    constexpr int warp_rows = row_tiles*TERNARY_TILE_ROWS;
 
     const int    n_parts = ternary_count_parts(p.n_blocks);
-    const dim3   block(WARP_SIZE, n_parts, WIDE_WARPS/n_parts);
-    const int    blocks = (ternary_count_units(p.matrices, WIDE_WARP_ROWS) + block.z - 1)/block.z;
-    const size_t shared = WIDE_WARPS*WIDE_STAGES*WIDE_WARP_ROWS*ternary_stage_stride(type);
-    kernels[(p.n_cols - 1)/TERNARY_TILE_COLS]<<<blocks, block, shared, stream>>>(p);
-    CUDA_CHECK(cudaGetLastError());
+    const dim3   block(WARP_SIZE, n_parts, row_tiles == 1 ? 1 : WIDE_WARPS/n_parts);
+    const int    blocks = (ternary_count_units(p.matrices, warp_rows) + block.z - 1)/block.z;
+    const size_t shared = block.y*block.z*WIDE_STAGES*warp_rows*ternary_stage_stride(type);
+    ggml_cuda_kernel_launch(ternary_mmv_wide<type, row_tiles, col_tiles, resident>, { dim3(blocks), block, shared, stream }, p);
+}
+
+template <ggml_type type>
+static void launch(const ternary_product & p, int n_sms, cudaStream_t stream) {
+    constexpr bool lean = ternary_scales(type) == 1; // a second scale takes registers
+
+    static constexpr std::array launchers = {
+        launch_as<type, 2, 1, 4>, launch_as<type, 2, 2, lean ? 3 : 2>, launch_as<type, 2, 3, 2>, launch_as<type, lean ? 2 : 1, 4, 2>,
+    };
+    static_assert(launchers.size()*TERNARY_TILE_COLS == TERNARY_MMV_MAX_COLS, "a kernel for each count of tiles");
+
+    const int col_tiles = (p.n_cols + TERNARY_TILE_COLS - 1)/TERNARY_TILE_COLS;
+
+    // On a large card the warps mostly wait, so twice as many do better, with all the registers that they can have at once.
+    if (col_tiles != 2 || fills_card(p, n_sms)) {
+        launchers[col_tiles - 1](p, stream);
+    } else if (count_warps(p, 1) <= 3*WIDE_WARPS*n_sms) {
+        launch_as<type, 1, 2, 3>(p, stream);
+    } else {
+        launch_as<type, 1, 2, 5>(p, stream);
+    }
 }
 
 bool ternary_should_go_wide(const ternary_product & product, int n_sms) {
-    if (!ternary_has_whole_chunks(product)) {
-        return false;
-    }
-    // a single tile saves a few instructions here, which pays once the warps fill the card more than once
-    const int n_warps = ternary_count_units(product.matrices, WIDE_WARP_ROWS)*ternary_count_parts(product.n_blocks);
-    return product.n_cols > TERNARY_TILE_COLS || n_warps >= 20*n_sms;
+    // a single tile saves only a few instructions here
+    return ternary_has_whole_chunks(product) && (product.n_cols > TERNARY_TILE_COLS || fills_card(product, n_sms));
 }
 
-void ternary_mmv_wide_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream) {
+void ternary_mmv_wide_cuda(ggml_type type, const ternary_product & product, int n_sms, cudaStream_t stream) {
     switch (type) {
-        case GGML_TYPE_PTQ1_0: launch<GGML_TYPE_PTQ1_0>(product, stream); break;
-        case GGML_TYPE_PQ2_0:  launch<GGML_TYPE_PQ2_0> (product, stream); break;
-        case GGML_TYPE_Q2_0:   launch<GGML_TYPE_Q2_0>  (product, stream); break;
+        case GGML_TYPE_PTQ1_0: launch<GGML_TYPE_PTQ1_0>(product, n_sms, stream); break;
+        case GGML_TYPE_PQ2_0:  launch<GGML_TYPE_PQ2_0> (product, n_sms, stream); break;
+        case GGML_TYPE_Q2_0:   launch<GGML_TYPE_Q2_0>  (product, n_sms, stream); break;
         default:               GGML_ABORT("not a ternary type");
     }
 }

@@ -36,6 +36,9 @@ ternary_mmv(const ternary_product p, const uint3 n_tiles) {
     const int first_col = position.y*TERNARY_TILE_COLS;
     const int col_lane  = first_col + threadIdx.x/4 < p.n_cols ? threadIdx.x : threadIdx.x%4;
 
+    ggml_cuda_pdl_sync();
+    ggml_cuda_pdl_lc();
+
     float sum[4] = {};
     if (matrix.residual && threadIdx.y == 0) {
         ternary_for_sums(matrix, first_row, first_col, p.n_cols, [&](int i, int64_t at) { sum[i] = matrix.residual[at]; });
@@ -96,8 +99,7 @@ static void launch(const ternary_product & p, cudaStream_t stream) {
     const auto   kernel = ternary_has_whole_chunks(p) ? ternary_mmv<type, true> : ternary_mmv<type, false>;
     const int    blocks = ternary_count_units(p.matrices, TERNARY_TILE_ROWS)*n_tiles;
     const size_t shared = n_warps*MMV_STAGES*TERNARY_TILE_ROWS*ternary_stage_stride(type);
-    kernel<<<blocks, dim3(WARP_SIZE, n_warps), shared, stream>>>(p, init_fastdiv_values(n_tiles));
-    CUDA_CHECK(cudaGetLastError());
+    ggml_cuda_kernel_launch(kernel, { dim3(blocks), dim3(WARP_SIZE, n_warps), shared, stream }, p, init_fastdiv_values(n_tiles));
 }
 
 void ternary_mmv_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream) {

@@ -87,7 +87,7 @@ static __device__ __forceinline__ float4 hadamard(float4 v, float4 * exchange) {
 
 // A warp makes one block of one column, and a thread block spans one Hadamard block.
 template <ggml_type type>
-static __global__ void __launch_bounds__(1024) ternary_quantize(const ternary_input in, char * __restrict__ tiles) {
+static __global__ void __launch_bounds__(1024) ternary_quantize(const ternary_input in, char * tiles) {
 #ifdef TURING_MMA_AVAILABLE
     extern __shared__ float4 exchange[];
     __shared__ float warp_sums[WARP_SIZE];
@@ -102,6 +102,16 @@ static __global__ void __launch_bounds__(1024) ternary_quantize(const ternary_in
         const int repeats = in.n_values/QK_TERNARY/in.head_groups;
         source = (block/repeats + block%repeats*in.head_groups)*QK_TERNARY + 4*threadIdx.x;
     }
+
+    if (in.signs) {
+        ggml_cuda_prefetch_l2(in.signs + i);
+    }
+    if (in.norm_weight) {
+        ggml_cuda_prefetch_l2(in.norm_weight + (in.prologue == TERNARY_PROLOGUE_NORM ? source : 4*threadIdx.x));
+    }
+    ggml_cuda_pdl_sync();
+    // The product fetches weights as soon as it is let in. Any sooner, they may be unwritten, and it crowds the last one.
+    ggml_cuda_pdl_lc();
 
     const float4 signs = in.signs ? *(const float4 *) (in.signs + i) : make_float4(1.0f, 1.0f, 1.0f, 1.0f);
     float4 v = apply_prologue(in, col, source, warp_sums);
@@ -148,6 +158,6 @@ void ternary_quantize_cuda(ggml_type type, const ternary_input & input, char * t
 
     const auto kernel = type == GGML_TYPE_PTQ1_0 ? ternary_quantize<GGML_TYPE_PTQ1_0> :
                         type == GGML_TYPE_PQ2_0  ? ternary_quantize<GGML_TYPE_PQ2_0>  : ternary_quantize<GGML_TYPE_Q2_0>;
-    kernel<<<dim3(input.n_cols, n_blocks/n_warps), dim3(WARP_SIZE, n_warps), input.hadamard*sizeof(float), stream>>>(input, tiles);
-    CUDA_CHECK(cudaGetLastError());
+    const dim3 grid(input.n_cols, n_blocks/n_warps);
+    ggml_cuda_kernel_launch(kernel, { grid, dim3(WARP_SIZE, n_warps), input.hadamard*sizeof(float), stream }, input, tiles);
 }

@@ -27,8 +27,8 @@ void ggml_cuda_ternary_run(ggml_backend_cuda_context & ctx, ggml_type type, cons
     product.n_cols   = input.n_cols;
     if (input.n_cols > TERNARY_MMV_MAX_COLS) {
         ternary_mmq_cuda(type, product, ctx.stream());
-    } else if (ternary_should_go_wide(product, ggml_cuda_info().devices[ctx.device].nsm)) {
-        ternary_mmv_wide_cuda(type, product, ctx.stream());
+    } else if (const int n_sms = ggml_cuda_info().devices[ctx.device].nsm; ternary_should_go_wide(product, n_sms)) {
+        ternary_mmv_wide_cuda(type, product, n_sms, ctx.stream());
     } else {
         ternary_mmv_cuda(type, product, ctx.stream());
     }

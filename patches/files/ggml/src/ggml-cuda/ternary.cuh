@@ -75,7 +75,7 @@ struct ternary_product {
 
 void ternary_quantize_cuda(ggml_type type, const ternary_input & input, char * tiles, cudaStream_t stream);
 void ternary_mmv_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream);
-void ternary_mmv_wide_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream);
+void ternary_mmv_wide_cuda(ggml_type type, const ternary_product & product, int n_sms, cudaStream_t stream);
 void ternary_mmq_cuda(ggml_type type, const ternary_product & product, cudaStream_t stream);
 
 // which of the two mat-vecs is the faster

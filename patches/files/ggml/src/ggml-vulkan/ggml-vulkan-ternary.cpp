@@ -14,7 +14,7 @@ struct push_constants {
     uint32_t first_block, blocks, rows, first_column, columns;
 };
 
-uint32_t rows_at_once(uint32_t columns) { return columns <= 4 ? 8 : 4; }
+uint32_t rows_at_once(uint32_t columns) { return columns == 1 ? 2 : 4; }
 
 int64_t scratch_rows(const ggml_tensor * weights) {
     return SCRATCH_BYTES/ggml_row_size(GGML_TYPE_Q2_0, weights->ne[0])/ROW_STEP*ROW_STEP;

@@ -23,13 +23,16 @@ uint trits(uint word, uint power) {
     return (even >> 8 & 0x00030003u) | (odd & 0x03000300u);
 }
 
+// With q(n) = b*3^n >> 8, trit n of byte b is q(n + 1) - 3 q(n). The products fit in 16 bits.
 void split(uint word, out uint planes[PLANES]) {
-    uint even = word;
-    uint odd  = word >> 8;
-    [[unroll]] for (uint n = 0; n < PLANES; ++n) {
-        even = (even & 0x00FF00FFu)*3;
-        odd  = (odd  & 0x00FF00FFu)*3;
-        planes[n] = (even >> 8 & 0x00030003u) | (odd & 0x03000300u);
+    const uint even = word      & 0x00FF00FFu;
+    const uint odd  = word >> 8 & 0x00FF00FFu;
+
+    uint previous = 0;
+    [[unroll]] for (uint n = 0, power = 3; n < PLANES; ++n, power *= 3) {
+        const uint q = (even*power >> 8 & 0x00FF00FFu) | (odd*power & 0xFF00FF00u);
+        planes[n] = q - 3*previous;
+        previous  = q;
     }
 }
 
