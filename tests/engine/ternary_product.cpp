@@ -10,8 +10,6 @@
 
 using namespace ggml::cpu::ternary;
 
-float ggml_table_f32_f16[1 << 16];
-
 template <typename T> static std::vector<T> read(size_t count) {
     std::vector<T> values(count);
     if (fread(values.data(), sizeof(T), count, stdin) != count) {
@@ -36,8 +34,5 @@ template <typename F> static void run(int rows, int blocks, int columns) {
 }
 
 int main(int, char ** words) {
-    for (int half = 0; half < 1 << 16; ++half) {
-        ggml_table_f32_f16[half] = ggml_compute_fp16_to_fp32(half);
-    }
     (strcmp(words[1], "PTQ1_0") ? run<pq2_0> : run<ptq1_0>)(atoi(words[2]), atoi(words[3]), atoi(words[4]));
 }

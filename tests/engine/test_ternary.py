@@ -22,9 +22,9 @@ FEATURES = {
     "avx512-vnni": [*AVX512, "avx512_vnni"],
 }
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
-ROWS, BLOCKS, COLUMNS = 37, 23, 6  # more than one band, and more than one span
+ROWS, BLOCKS, COLUMNS = 37, 23, 6  # the last vector of rows is part full
 # All processors give the same bits.
-DIGESTS = {"PTQ1_0": "5de8abd744fc905b", "PQ2_0": "397d6124fbe7bc42"}
+DIGESTS = {"PTQ1_0": "9fadf6f73aa39cc3", "PQ2_0": "907dc7880e34931b"}
 
 
 @pytest.fixture(scope="module", params=[*FEATURES, "neon"])

@@ -1,7 +1,8 @@
 #pragma once
 
-// The weights are read as a file has them, and never put in order: a block's bytes are split into
-// planes where they lie, and it is the input that is laid out to match.
+// The weights are read as a file has them, and never put in order: a block's words are split into
+// planes where they lie, and it is the input that is laid out to match. The planes of one group stay
+// in registers while the columns pass.
 
 #define GGML_COMMON_DECL_CPP
 #include "ggml-common.h"
@@ -11,86 +12,116 @@
 #ifdef GGML_TERNARY_VECTORS
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <cstddef>
-#include <cstring>
 
 namespace ggml::cpu::ternary {
 
-constexpr int ROWS = VECTOR_ROWS*VECTORS; // of one pass
+constexpr int MAX_COLUMNS = 32; // of one pass
+constexpr int GROUPS      = 3;  // of a block's 32 planes
 
 struct ptq1_0 {
     using block = block_ptq1_0;
 
-    static constexpr int PLANES = 5;
+    static constexpr int EDGES[GROUPS + 1] = { 0, 10, 20, 32 };
 
-    static T_INLINE void unpack(const char * const * rows, size_t at, bytes * planes) { trit_planes(rows_28(rows, at), planes); }
+    // returns the scales
+    static T_INLINE floats load(const char * const * rows, size_t at, bytes * words) {
+        load_words(rows, at + 12, words + 3);
+        load_words(rows, at, words);
+        return second_f16(words[6]);
+    }
 
-    // a plane's share of a block's 128 values; the bytes that hold no weight meet zeros
-    static T_INLINE void lay_out(const float * x, int n, float * plane) {
-        std::copy_n(x + 16*n,     16, plane);
-        std::copy_n(x + 80 + 8*n,  8, plane + 16);
-        std::fill_n(plane + 24, 8, 0.0f);
-        if (n < 4) {
-            std::copy_n(x + 120 + 2*n, 2, plane + 24);
+    template <int G> static T_INLINE void unpack(const bytes * words, bytes * planes) {
+        trit_planes(words[2*G],     planes);
+        trit_planes(words[2*G + 1], planes + 5);
+        if constexpr (G == GROUPS - 1) {
+            bytes last[5];
+            trit_planes(with_ninefold(words[6]), last);
+            planes[10] = last[0];
+            planes[11] = last[1];
         }
+    }
+
+    // which of a block's weights lies in this byte of a plane
+    static constexpr int weight(int plane, int byte) {
+        const int word = plane/5, trit = plane%5, at = 4*word + byte;
+        return word < 4 ? 16*trit + at : word < 6 ? 80 + 8*trit + at - 16 : 120 + 2*(trit + 2*(byte%2)) + byte/2;
     }
 };
 
 struct pq2_0 {
     using block = block_pq2_0;
 
-    static constexpr int PLANES = 4;
+    static constexpr int EDGES[GROUPS + 1] = { 0, 12, 24, 32 };
 
-    static T_INLINE void unpack(const char * const * rows, size_t at, bytes * planes) {
-        pair_planes(rows_32(rows, at + offsetof(block, qs)), planes);
+    static T_INLINE floats load(const char * const * rows, size_t at, bytes * words) {
+        load_words(rows, at, words);
+        const floats scales = first_f16(words[0]);
+        load_words(rows, at + offsetof(block, qs),      words);
+        load_words(rows, at + offsetof(block, qs) + 16, words + 4);
+        return scales;
     }
 
-    static T_INLINE void lay_out(const float * x, int n, float * plane) {
-        for (int j = 0; j < 32; ++j) {
-            plane[j] = x[4*j + n];
+    template <int G> static T_INLINE void unpack(const bytes * words, bytes * planes) {
+        T_UNROLL
+        for (int n = EDGES[G]; n < EDGES[G + 1]; n += 4) {
+            pair_planes(words[n/4], planes + n - EDGES[G]);
         }
     }
+
+    static constexpr int weight(int plane, int byte) { return 16*(plane/4) + 4*byte + plane%4; }
 };
 
-// A block's 128 values of one column. Each of the 8 sums has a scale of its own, which costs nothing.
-template <typename F> struct alignas(32) input {
-    int8_t qs[F::PLANES][32];
-    float  d[8];
-    float  bias[8]; // codes are the weights plus one
+// A block's 128 values of one column, in the order of the planes, with a scale for each group.
+template <typename F> struct input {
+    int8_t qs[QK_TERNARY];
+    float  d[GROUPS];
+    float  bias[GROUPS]; // codes are the weights plus one
 
     void set(const float * x) {
-        float planes[F::PLANES][32];
-        float ranges[32] = {};
-        for (int n = 0; n < F::PLANES; ++n) {
-            F::lay_out(x, n, planes[n]);
-            for (int j = 0; j < 32; ++j) {
-                ranges[j] = std::max(ranges[j], std::fabs(planes[n][j]));
+        static constexpr auto ORDER = [] {
+            std::array<uint8_t, QK_TERNARY> order = {};
+            for (int i = 0; i < QK_TERNARY; ++i) {
+                order[i] = (uint8_t) F::weight(i/4, i%4);
             }
-        }
-        float factors[32];
-        for (int s = 0; s < 8; ++s) {
-            const float * r     = ranges + 4*s;
-            const float   range = std::max(std::max(std::max(r[0], r[1]), std::max(r[2], r[3])), 1e-30f);
-            d[s] = range/127.0f;
-            std::fill_n(factors + 4*s, 4, 127.0f/range);
-        }
-        // Adding 1.5 * 2^23 rounds a small number, and leaves it in the low bits.
-        constexpr float ROUNDER = 12582912.0f;
+            return order;
+        }();
 
-        int32_t sums[32] = {};
-        for (int n = 0; n < F::PLANES; ++n) {
-            for (int j = 0; j < 32; ++j) {
-                const float rounded = std::fma(planes[n][j], factors[j], ROUNDER);
-                int32_t     bits;
-                memcpy(&bits, &rounded, sizeof(bits));
-                qs[n][j] = (int8_t) bits;
-                sums[j] += (int8_t) bits;
+        float values[QK_TERNARY];
+        for (int i = 0; i < QK_TERNARY; ++i) {
+            values[i] = x[ORDER[i]];
+        }
+        T_UNROLL
+        for (int g = 0; g < GROUPS; ++g) {
+            const int begin = 4*F::EDGES[g], end = 4*F::EDGES[g + 1];
+
+            // Magnitudes are in the order of their bits, and a maximum of integers is vectorised.
+            int32_t largest = 0;
+            for (int i = begin; i < end; ++i) {
+                largest = std::max(largest, same_bits<int32_t>(values[i]) & INT32_MAX);
             }
+            const float range  = std::max(same_bits<float>(largest), 1e-30f);
+            const float factor = 127.0f/range;
+
+            // Adding 1.5 * 2^23 rounds a small number, and leaves it in the low bits.
+            constexpr float ROUNDER = 12582912.0f;
+
+            int32_t sum = 0;
+            for (int i = begin; i < end; ++i) {
+                qs[i] = (int8_t) same_bits<int32_t>(std::fma(values[i], factor, ROUNDER));
+                sum  += qs[i];
+            }
+            d[g]    = range/127.0f;
+            bias[g] = -d[g]*(float) sum;
         }
-        for (int s = 0; s < 8; ++s) {
-            bias[s] = -d[s]*(float) (sums[4*s] + sums[4*s + 1] + sums[4*s + 2] + sums[4*s + 3]);
-        }
+    }
+
+  private:
+    template <typename To, typename From> static To same_bits(From from) {
+        To to;
+        memcpy(&to, &from, sizeof(to));
+        return to;
     }
 };
 
@@ -105,113 +136,59 @@ struct panel {
     size_t       dst_stride; // in floats
 };
 
-template <int N> using sums_of_rows = floats[VECTORS][N];
+template <typename F, int G>
+static T_INLINE void add_group(const bytes * words, floats scales, const input<F> * x, int columns, floats * sums) {
+    constexpr int FIRST = F::EDGES[G], PLANES = F::EDGES[G + 1] - FIRST;
 
-// adds blocks [begin, end) of ROWS rows, and fetches as many bytes from `next` on
-template <typename F, int N>
-static T_INLINE void add_blocks(const panel & p, int64_t first, int64_t begin, int64_t end, uintptr_t & next, sums_of_rows<N> & kept) {
-    using block = typename F::block;
+    bytes planes[PLANES];
+    F::template unpack<G>(words, planes);
+    for (int c = 0; c < columns; ++c) {
+        const floats product = fmadd(dot<PLANES>(planes, x[c].qs + 4*FIRST), spread(x[c].d[G]), spread(x[c].bias[G]));
+        sums[c] = fmadd(product, scales, sums[c]);
+    }
+}
 
-    constexpr size_t LINE = 64;
+// ROWS rows from `first` on, while the next ones are fetched
+template <typename F> static T_INLINE void multiply_rows(const panel & p, int64_t first, int columns) {
+    constexpr size_t LINE = 64, BLOCK = sizeof(typename F::block);
 
     const char * rows[ROWS];
-    T_UNROLL
     for (int r = 0; r < ROWS; ++r) {
         rows[r] = p.weights + std::min(first + r, p.rows - 1)*p.row_bytes; // spare ones repeat the last
     }
-    sums_of_rows<N> acc;
-    T_UNROLL
-    for (int c = 0; c < N; ++c) {
-        T_UNROLL
-        for (int v = 0; v < VECTORS; ++v) {
-            acc[v][c] = begin ? kept[v][c] : floats{};
-        }
+    const uintptr_t next = (uintptr_t) p.weights + (first + ROWS)*p.row_bytes;
+
+    floats sums[MAX_COLUMNS];
+    for (int c = 0; c < columns; ++c) {
+        sums[c] = spread(0.0f);
     }
-
-    const input<F> * x = (const input<F> *) p.inputs + begin*N;
-    for (size_t at = begin*sizeof(block); at < end*sizeof(block); at += sizeof(block), next += ROWS*sizeof(block)) {
+    const input<F> * x = (const input<F> *) p.inputs;
+    for (size_t at = 0; at < p.blocks*BLOCK; at += BLOCK, x += columns) {
         T_UNROLL
-        for (size_t line = 0; line < ROWS*sizeof(block); line += LINE) {
-            prefetch(next + line);
+        for (size_t line = 0; line < ROWS*BLOCK; line += LINE) {
+            prefetch(next + ROWS*at + line);
         }
-
-        float scales[ROWS];
-        T_UNROLL
-        for (int r = 0; r < ROWS; ++r) {
-            scales[r] = GGML_CPU_FP16_TO_FP32(((const block *) (rows[r] + at))->d);
-        }
-        bytes  planes[VECTORS][F::PLANES];
-        floats scale[VECTORS];
-        T_UNROLL
-        for (int v = 0; v < VECTORS; ++v) {
-            F::unpack(rows + v*VECTOR_ROWS, at, planes[v]);
-            scale[v] = spread(scales + v*VECTOR_ROWS);
-        }
-
-        T_UNROLL
-        for (int c = 0; c < N; ++c, ++x) {
-            bytes qs[F::PLANES];
-            T_UNROLL
-            for (int n = 0; n < F::PLANES; ++n) {
-                qs[n] = for_rows(x->qs[n]);
-            }
-            T_UNROLL
-            for (int v = 0; v < VECTORS; ++v) {
-                const floats sums = fmadd(dot<F::PLANES>(planes[v], qs), for_rows(x->d), for_rows(x->bias));
-                acc[v][c] = fmadd(sums, scale[v], acc[v][c]);
-            }
-        }
+        bytes        words[8];
+        const floats scales = F::load(rows, at, words);
+        add_group<F, 0>(words, scales, x, columns, sums);
+        add_group<F, 1>(words, scales, x, columns, sums);
+        add_group<F, 2>(words, scales, x, columns, sums);
     }
-
-    T_UNROLL
-    for (int c = 0; c < N; ++c) {
-        T_UNROLL
-        for (int v = 0; v < VECTORS; ++v) {
-            kept[v][c] = acc[v][c];
-        }
+    for (int c = 0; c < columns; ++c) {
+        const floats sum = sums[c];
+        memcpy(p.dst + c*p.dst_stride + first, &sum, std::min<int64_t>(ROWS, p.rows - first)*sizeof(float));
     }
 }
 
-// A band of rows passes one span of the inputs at a time, so that the span stays in the first cache.
-template <typename F, int N> static void multiply(const panel & p) {
-    constexpr int64_t BAND = 16, MOST = (16 << 10)/(N*sizeof(input<F>));
-
-    const int64_t spans = (p.blocks + MOST - 1)/MOST;
-
-    for (int64_t band = 0; band < p.rows; band += BAND) {
-        const int64_t rows = std::min(BAND, p.rows - band);
-
-        uintptr_t next = (uintptr_t) p.weights + (band + BAND)*p.row_bytes;
-
-        sums_of_rows<N> kept[BAND/ROWS];
-        for (int64_t s = 0; s < spans; ++s) {
-            const int64_t begin = p.blocks*s/spans, end = p.blocks*(s + 1)/spans;
-            for (int64_t r = 0; r < rows; r += ROWS) {
-                add_blocks<F, N>(p, band + r, begin, end, next, kept[r/ROWS]);
-            }
-        }
-
-        for (int c = 0; c < N; ++c) {
-            float sums[BAND][8];
-            for (int64_t r = 0; r < rows; r += VECTOR_ROWS) {
-                store(sums[r], kept[r/ROWS][r%ROWS/VECTOR_ROWS][c]);
-            }
-            for (int64_t r = 0; r < rows; ++r) {
-                const float * s = sums[r];
-                p.dst[c*p.dst_stride + band + r] = ((s[0] + s[4]) + (s[2] + s[6])) + ((s[1] + s[5]) + (s[3] + s[7]));
-            }
+// for up to MAX_COLUMNS columns
+template <typename F> static void multiply(const panel & p, int columns) {
+    for (int64_t first = 0; first < p.rows; first += ROWS) {
+        if (columns == 1) {
+            multiply_rows<F>(p, first, 1); // compiled apart, without the loops
+        } else {
+            multiply_rows<F>(p, first, columns);
         }
     }
-}
-
-// for any number of columns up to N
-template <typename F, int N = MAX_COLUMNS> static void multiply(const panel & p, int columns) {
-    if constexpr (N > 1) {
-        if (columns < N) {
-            return multiply<F, N - 1>(p, columns);
-        }
-    }
-    multiply<F, N>(p);
 }
 
 }  // namespace ggml::cpu::ternary

@@ -1,22 +1,24 @@
 #pragma once
 
-// What the ternary products ask of a processor. A vector holds 32 bytes, or 8 sums, of each of
-// VECTOR_ROWS rows. A plane is a vector with one weight's code, 0 to 3, in each byte.
+// What the ternary products ask of a processor. A vector has a lane for each of ROWS rows, which holds
+// four bytes or one sum. A plane is a vector with one weight's code, 0 to 3, in each byte.
 
-#include "ggml-cpu-impl.h"
-#include "simd-mappings.h"
-
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 
 #if defined(_MSC_VER) && !defined(__clang__)
 #define T_INLINE __forceinline
 #define T_UNROLL
+#define T_IN_ORDER(sum)
 #else
 #define T_INLINE inline __attribute__((always_inline))
-#define T_UNROLL _Pragma("GCC unroll 8")
+#define T_UNROLL _Pragma("GCC unroll 16")
+// left to regroup a long sum, a compiler runs out of registers
+#define T_IN_ORDER(sum) __asm__("" : "+v"(sum))
 #endif
 
-#if defined(__AVX2__) && (defined(_MSC_VER) || defined(__FMA__))
+#if defined(__AVX2__) && (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__)))
 #define GGML_TERNARY_VECTORS
 
 #if defined(__GNUC__) && !defined(__clang__) && __GNUC__ == 12
@@ -29,7 +31,7 @@
 
 namespace ggml::cpu::ternary {
 
-static T_INLINE __m256i load_32(const void * p) { return _mm256_loadu_si256((const __m256i *) p); }
+static T_INLINE __m128i load_16(const char * p) { return _mm_loadu_si128((const __m128i *) p); }
 
 // the address may lie past the end of a tensor
 static T_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *) address, _MM_HINT_T1); }
@@ -42,25 +44,20 @@ static T_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *) a
 using bytes  = __m512i;
 using floats = __m512;
 
-constexpr int VECTOR_ROWS = 2, VECTORS = 2, MAX_COLUMNS = 6;
+constexpr int ROWS = 16;
 
-static T_INLINE bytes  for_rows(const int8_t * p) { return _mm512_broadcast_i64x4(load_32(p)); }
-static T_INLINE floats for_rows(const float * p)  { return _mm512_broadcast_f32x8(_mm256_loadu_ps(p)); }
-static T_INLINE bytes  table(__m128i x)           { return _mm512_broadcast_i32x4(x); }
+static T_INLINE bytes table(__m128i x) { return _mm512_broadcast_i32x4(x); }
 
-static T_INLINE bytes rows_32(const char * const * rows, size_t at) {
-    return _mm512_inserti64x4(_mm512_castsi256_si512(load_32(rows[0] + at)), load_32(rows[1] + at), 1);
+static T_INLINE bytes every_fourth_row(const char * const * rows, size_t at) {
+    bytes x = _mm512_castsi128_si512(load_16(rows[0] + at));
+    x = _mm512_inserti32x4(x, load_16(rows[4] + at), 1);
+    x = _mm512_inserti32x4(x, load_16(rows[8] + at), 2);
+    return _mm512_inserti32x4(x, load_16(rows[12] + at), 3);
 }
 
-static T_INLINE bytes rows_28(const char * const * rows, size_t at) {
-    return _mm512_mask_loadu_epi32(_mm512_maskz_loadu_epi32(0x007F, rows[0] + at), 0x7F00, (const void *) ((uintptr_t) rows[1] + at - 32));
-}
+static T_INLINE floats first_f16(bytes word) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(word)); }
 
-static T_INLINE floats spread(const float * x) {
-    return _mm512_mask_broadcastss_ps(_mm512_set1_ps(x[0]), 0xFF00, _mm_set_ss(x[1]));
-}
-
-// the high bytes of the words of a and of b, in turns
+// the high bytes of the 16-bit numbers of a and of b, in turns
 static T_INLINE bytes high_bytes(bytes a, bytes b) {
     return _mm512_mask_shuffle_epi8(b, 0x5555555555555555ull, a, table(_mm_setr_epi16(1, 3, 5, 7, 9, 11, 13, 15)));
 }
@@ -77,17 +74,17 @@ static T_INLINE bytes high_bytes(bytes a, bytes b) {
 using bytes  = __m256i;
 using floats = __m256;
 
-constexpr int VECTOR_ROWS = 1, VECTORS = 1, MAX_COLUMNS = 8;
+constexpr int ROWS = 8;
 
-static T_INLINE bytes  for_rows(const int8_t * p) { return load_32(p); }
-static T_INLINE floats for_rows(const float * p)  { return _mm256_loadu_ps(p); }
-static T_INLINE bytes  table(__m128i x)           { return _mm256_broadcastsi128_si256(x); }
-static T_INLINE floats spread(const float * x)    { return _mm256_set1_ps(x[0]); }
+static T_INLINE bytes table(__m128i x) { return _mm256_broadcastsi128_si256(x); }
 
-static T_INLINE bytes rows_32(const char * const * rows, size_t at) { return load_32(rows[0] + at); }
+static T_INLINE bytes every_fourth_row(const char * const * rows, size_t at) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(rows[0] + at)), load_16(rows[4] + at), 1);
+}
 
-static T_INLINE bytes rows_28(const char * const * rows, size_t at) {
-    return _mm256_maskload_epi32((const int *) (rows[0] + at), _mm256_setr_epi32(-1, -1, -1, -1, -1, -1, -1, 0));
+static T_INLINE floats first_f16(bytes word) {
+    const bytes halves = _mm256_shuffle_epi8(word, _mm256_set1_epi64x(0x0D0C090805040100));
+    return _mm256_cvtph_ps(_mm_unpacklo_epi64(_mm256_castsi256_si128(halves), _mm256_extracti128_si256(halves, 1)));
 }
 
 static T_INLINE bytes high_bytes(bytes a, bytes b) {
@@ -99,6 +96,28 @@ static T_INLINE bytes high_bytes(bytes a, bytes b) {
 #endif
 
 #endif
+
+// 16 bytes of each row, as four vectors
+static T_INLINE void load_words(const char * const * rows, size_t at, bytes * words) {
+    const bytes a = every_fourth_row(rows,     at), b = every_fourth_row(rows + 1, at);
+    const bytes c = every_fourth_row(rows + 2, at), d = every_fourth_row(rows + 3, at);
+
+    const bytes ab_low = V(unpacklo_epi32)(a, b), ab_high = V(unpackhi_epi32)(a, b);
+    const bytes cd_low = V(unpacklo_epi32)(c, d), cd_high = V(unpackhi_epi32)(c, d);
+
+    words[0] = V(unpacklo_epi64)(ab_low,  cd_low);
+    words[1] = V(unpackhi_epi64)(ab_low,  cd_low);
+    words[2] = V(unpacklo_epi64)(ab_high, cd_high);
+    words[3] = V(unpackhi_epi64)(ab_high, cd_high);
+}
+
+static T_INLINE floats second_f16(bytes word) { return first_f16(V(srli_epi32)(word, 16)); }
+
+// a word's first two bytes, each followed by nine times itself
+static T_INLINE bytes with_ninefold(bytes word) {
+    const bytes apart = V(shuffle_epi8)(word, table(_mm_setr_epi8(0, -1, 1, -1, 4, -1, 5, -1, 8, -1, 9, -1, 12, -1, 13, -1)));
+    return V(mullo_epi16)(apart, V(set1_epi16)(1 + (9 << 8)));
+}
 
 // A byte is a fraction whose digits in base 3 are the trits. Times 9, two of them cross into the
 // byte above, where a table splits them.
@@ -129,27 +148,34 @@ static T_INLINE void pair_planes(bytes packed, bytes * planes) {
     planes[3] = V_BITS(and)(V(srli_epi16)(packed, 6), mask);
 }
 
-// for each four bytes, the exact sum of their products in all the planes
-template <int PLANES> static T_INLINE floats dot(const bytes * planes, const bytes * x) {
+static T_INLINE bytes for_every_row(const int8_t * x) {
+    int32_t word;
+    memcpy(&word, x, sizeof(word));
+    return V(set1_epi32)(word);
+}
+
+// for each row, the exact sum of its codes in the planes times x
+template <int PLANES> static T_INLINE floats dot(const bytes * planes, const int8_t * x) {
 #ifdef V_DOT
-    bytes sums = V_BITS(setzero)();
+    bytes sums[2] = { V_BITS(setzero)(), V_BITS(setzero)() };
     T_UNROLL
     for (int n = 0; n < PLANES; ++n) {
-        sums = V_DOT(sums, planes[n], x[n]);
+        sums[n%2] = V_DOT(sums[n%2], planes[n], for_every_row(x + 4*n));
     }
-    return V(cvtepi32_ps)(sums);
+    return V(cvtepi32_ps)(V(add_epi32)(sums[0], sums[1]));
 #else
-    bytes sums = V(maddubs_epi16)(planes[0], x[0]);
+    bytes sums = V(maddubs_epi16)(planes[0], for_every_row(x));
     T_UNROLL
     for (int n = 1; n < PLANES; ++n) {
-        sums = V(add_epi16)(sums, V(maddubs_epi16)(planes[n], x[n]));
+        sums = V(add_epi16)(sums, V(maddubs_epi16)(planes[n], for_every_row(x + 4*n)));
+        T_IN_ORDER(sums);
     }
     return V(cvtepi32_ps)(V(madd_epi16)(sums, V(set1_epi16)(1)));
 #endif
 }
 
+static T_INLINE floats spread(float x)                     { return V(set1_ps)(x); }
 static T_INLINE floats fmadd(floats a, floats b, floats c) { return V(fmadd_ps)(a, b, c); }
-static T_INLINE void   store(float * p, floats x)          { V(storeu_ps)(p, x); }
 
 }  // namespace ggml::cpu::ternary
 
@@ -160,71 +186,64 @@ static T_INLINE void   store(float * p, floats x)          { V(storeu_ps)(p, x);
 
 namespace ggml::cpu::ternary {
 
-using bytes  = uint8x16x2_t;
-using floats = float32x4x2_t;
+using bytes  = uint8x16_t;
+using floats = float32x4_t;
 
-constexpr int VECTOR_ROWS = 1, VECTORS = 1, MAX_COLUMNS = 8;
+constexpr int ROWS = 4;
 
 static T_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *) address); }
 
-static T_INLINE bytes load_32(const void * p) { return {{ vld1q_u8((const uint8_t *) p), vld1q_u8((const uint8_t *) p + 16) }}; }
+static T_INLINE void load_words(const char * const * rows, size_t at, bytes * words) {
+    const auto row = [&](int r) { return vreinterpretq_u32_u8(vld1q_u8((const uint8_t *) rows[r] + at)); };
 
-static T_INLINE bytes  for_rows(const int8_t * p) { return load_32(p); }
-static T_INLINE floats for_rows(const float * p)  { return {{ vld1q_f32(p), vld1q_f32(p + 4) }}; }
-static T_INLINE floats spread(const float * x)    { return {{ vdupq_n_f32(x[0]), vdupq_n_f32(x[0]) }}; }
+    const uint32x4x2_t even = vzipq_u32(row(0), row(2)), odd = vzipq_u32(row(1), row(3));
+    T_UNROLL
+    for (int h = 0; h < 2; ++h) {
+        words[2*h]     = vreinterpretq_u8_u32(vzip1q_u32(even.val[h], odd.val[h]));
+        words[2*h + 1] = vreinterpretq_u8_u32(vzip2q_u32(even.val[h], odd.val[h]));
+    }
+}
 
-static T_INLINE bytes rows_32(const char * const * rows, size_t at) { return load_32(rows[0] + at); }
+static T_INLINE floats first_f16(bytes word)  { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32(vreinterpretq_u32_u8(word)))); }
+static T_INLINE floats second_f16(bytes word) { return vcvt_f32_f16(vreinterpret_f16_u16(vshrn_n_u32(vreinterpretq_u32_u8(word), 16))); }
 
-static T_INLINE bytes rows_28(const char * const * rows, size_t at) {
-    const uint8_t * p = (const uint8_t *) rows[0] + at;
-    return {{ vld1q_u8(p), vextq_u8(vld1q_u8(p + 12), vdupq_n_u8(0), 4) }};
+static T_INLINE bytes with_ninefold(bytes word) {
+    const uint16x8_t apart = vmovl_u8(vreinterpret_u8_u16(vmovn_u32(vreinterpretq_u32_u8(word))));
+    return vreinterpretq_u8_u16(vmulq_n_u16(apart, 1 + (9 << 8)));
 }
 
 // A byte is a fraction whose digits in base 3 are the trits. The first is in the top bits of 3/4 of it.
 static T_INLINE void trit_planes(bytes packed, bytes * planes) {
     T_UNROLL
     for (int n = 0; n < 5; ++n) {
-        T_UNROLL
-        for (int h = 0; h < 2; ++h) {
-            planes[n].val[h] = vshrq_n_u8(vhaddq_u8(packed.val[h], vshrq_n_u8(packed.val[h], 1)), 6);
-            packed.val[h]    = vmulq_u8(packed.val[h], vdupq_n_u8(3));
-        }
+        planes[n] = vshrq_n_u8(vhaddq_u8(packed, vshrq_n_u8(packed, 1)), 6);
+        packed    = vmulq_u8(packed, vdupq_n_u8(3));
     }
 }
 
 static T_INLINE void pair_planes(bytes packed, bytes * planes) {
-    const uint8x16_t mask = vdupq_n_u8(3);
+    const bytes mask = vdupq_n_u8(3);
+    planes[0] = vandq_u8(packed, mask);
+    planes[1] = vandq_u8(vshrq_n_u8(packed, 2), mask);
+    planes[2] = vandq_u8(vshrq_n_u8(packed, 4), mask);
+    planes[3] = vshrq_n_u8(packed, 6);
+}
+
+template <int PLANES> static T_INLINE floats dot(const bytes * planes, const int8_t * x) {
+    static_assert(PLANES%2 == 0, "planes are taken in twos");
+
+    int32x4_t even = vdupq_n_s32(0), odd = even;
     T_UNROLL
-    for (int h = 0; h < 2; ++h) {
-        planes[0].val[h] = vandq_u8(packed.val[h], mask);
-        planes[1].val[h] = vandq_u8(vshrq_n_u8(packed.val[h], 2), mask);
-        planes[2].val[h] = vandq_u8(vshrq_n_u8(packed.val[h], 4), mask);
-        planes[3].val[h] = vshrq_n_u8(packed.val[h], 6);
+    for (int n = 0; n < PLANES; n += 2) {
+        const int8x8_t words = vld1_s8(x + 4*n);
+        even = vdotq_lane_s32(even, vreinterpretq_s8_u8(planes[n]),     words, 0);
+        odd  = vdotq_lane_s32(odd,  vreinterpretq_s8_u8(planes[n + 1]), words, 1);
     }
+    return vcvtq_f32_s32(vaddq_s32(even, odd));
 }
 
-template <int PLANES> static T_INLINE floats dot(const bytes * planes, const bytes * x) {
-    floats result;
-    T_UNROLL
-    for (int h = 0; h < 2; ++h) {
-        int32x4_t sums = vdupq_n_s32(0);
-        T_UNROLL
-        for (int n = 0; n < PLANES; ++n) {
-            sums = vdotq_s32(sums, vreinterpretq_s8_u8(planes[n].val[h]), vreinterpretq_s8_u8(x[n].val[h]));
-        }
-        result.val[h] = vcvtq_f32_s32(sums);
-    }
-    return result;
-}
-
-static T_INLINE floats fmadd(floats a, floats b, floats c) {
-    return {{ vfmaq_f32(c.val[0], a.val[0], b.val[0]), vfmaq_f32(c.val[1], a.val[1], b.val[1]) }};
-}
-
-static T_INLINE void store(float * p, floats x) {
-    vst1q_f32(p,     x.val[0]);
-    vst1q_f32(p + 4, x.val[1]);
-}
+static T_INLINE floats spread(float x)                     { return vdupq_n_f32(x); }
+static T_INLINE floats fmadd(floats a, floats b, floats c) { return vfmaq_f32(c, a, b); }
 
 }  // namespace ggml::cpu::ternary
 
