@@ -3,6 +3,7 @@
 #include "ternary.h"
 #include "kernel.h"
 
+#include "ggml-cpu-impl.h"
 #include "ggml-cpu.h"
 
 #ifdef GGML_TERNARY_VECTORS
