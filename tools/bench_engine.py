@@ -15,6 +15,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
+from gguf_graft.engine.backends import backend_named
+from gguf_graft.engine.backends.vulkan import VULKAN
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.engine.fork import TARGETS, build_fork
 from gguf_graft.errors import GraftError
@@ -113,7 +115,7 @@ def obtain(path: Path | None, *, stock: bool, **backend: bool) -> Build:
 def place_of(build: Build) -> str:
     """Where it computes, as the names of the results begin."""
     first = next(iter(build.devices()), None)
-    return "cpu" if first is None else "vulkan" if first.startswith("Vulkan") else "gpu"
+    return "cpu" if first is None else "vulkan" if backend_named(first) is VULKAN else "gpu"
 
 
 def run(lab: Lab, sections: dict[str, Section], out: Path, command: str) -> int:

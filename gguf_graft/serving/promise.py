@@ -2,6 +2,8 @@
 
 import os
 
+from gguf_graft.engine.backends import backend_named
+from gguf_graft.engine.backends.vulkan import VULKAN
 from gguf_graft.engine.builds import Build
 from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
 
@@ -31,7 +33,7 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
     slots = own.value("--parallel") or "1"
     are_apart = slots == "1" or (settings.shares and keeps_apart(build))
     is_other = build and build.manifest and not build.is_invariant
-    is_vulkan = is_other and build and build.is_fork and build.devices()[0].startswith("Vulkan")
+    is_vulkan = is_other and build and build.is_fork and backend_named(build.devices()[0]) is VULKAN
     is_other = is_other and not is_vulkan
     causes = [
         (not settings.invariant, "--no-invariant", f"{_DRAFTS} and on {_CACHED}"),
