@@ -1,6 +1,8 @@
 """The fork on the 27B-shaped PTQ1_0 file beside stock on the Q2_0 file, with q4_0 caches."""
 
 import json
+import os
+import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +56,17 @@ def bench(build: Build, model: Path, *arguments: object) -> Curves:
     ]
 
 
+def peak_memory(build: Build, model: Path, *arguments: object) -> int:
+    """The most bytes that llama-bench keeps resident, the mapped file included."""
+    command = list(map(str, (build.bin_dir / "llama-bench", "-m", model, *FLAGS, *arguments)))
+    process = subprocess.Popen(command, env=build.environment(), stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed")
+    return usage.ru_maxrss * 1024
+
+
 def compare(report: Report, found: dict[str, Curves], targets: dict[str, str]) -> None:
     for stock, fork in zip(found["stock"], found["fork"], strict=True):
         for theirs, ours in zip(stock.points, fork.points, strict=True):
@@ -66,7 +79,8 @@ def compare(report: Report, found: dict[str, Curves], targets: dict[str, str]) -
 
 def on_cpu(lab: Lab, report: Report) -> None:
     threads = machine.usable_cores()
-    options = ("-p", 48, "-n", 8, "-r", 3, "-t", threads, "-ngl", 0, "-dev", "none")
+    cores = ("-t", threads, "-ngl", 0, "-dev", "none")
+    options = ("-p", 48, "-n", 8, "-r", 3, *cores)
     found = {label: bench(build, model, *options) for label, build, model in contenders(lab)}
     has_avx512 = "avx512_vnni" in machine.processor().split()
     compare(report, found, {"decode at 0": f">= {2 + has_avx512}", "prefill at 0": ">= 3"})
@@ -76,6 +90,10 @@ def on_cpu(lab: Lab, report: Report) -> None:
     rate = found["fork"][0].points[0].median * sum(tensor.size for tensor in blocks) / 1e9
     report.add("a plain read of memory: GB/s", plain := read_rate(threads))
     report.add("decoding: share of that", rate / plain)
+
+    peak = peak_memory(lab.fork, model, "-p", 512, "-n", 0, "-r", 1, "--no-warmup", *cores)
+    report.add("a prompt of 512: peak memory, GB", peak / 1e9)
+    report.add("that, times the file's size", peak / model.stat().st_size, "<= 1.1")
 
     settings = serve_settings(model, cache_type="q4_0", server_args=["-t", str(threads)])
     batch_of_four(report, settings, lab.fork, 24, "<= 2")
