@@ -10,12 +10,9 @@
 #if defined(_MSC_VER) && !defined(__clang__)
 #define T_INLINE __forceinline
 #define T_UNROLL
-#define T_IN_ORDER(sum)
 #else
 #define T_INLINE inline __attribute__((always_inline))
 #define T_UNROLL _Pragma("GCC unroll 16")
-// left to regroup a long sum, a compiler runs out of registers
-#define T_IN_ORDER(sum) __asm__("" : "+v"(sum))
 #endif
 
 #if defined(__AVX2__) && (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__)))
@@ -88,7 +85,7 @@ static T_INLINE floats first_f16(bytes word) {
 }
 
 static T_INLINE bytes high_bytes(bytes a, bytes b) {
-    return _mm256_or_si256(_mm256_srli_epi16(a, 8), _mm256_and_si256(b, _mm256_set1_epi16(-256)));
+    return _mm256_blendv_epi8(_mm256_srli_epi16(a, 8), b, _mm256_set1_epi16(-256));
 }
 
 #if defined(__AVXVNNI__)
@@ -168,7 +165,6 @@ template <int PLANES> static T_INLINE floats dot(const bytes * planes, const int
     T_UNROLL
     for (int n = 1; n < PLANES; ++n) {
         sums = V(add_epi16)(sums, V(maddubs_epi16)(planes[n], for_every_row(x + 4*n)));
-        T_IN_ORDER(sums);
     }
     return V(cvtepi32_ps)(V(madd_epi16)(sums, V(set1_epi16)(1)));
 #endif
