@@ -24,7 +24,7 @@ FEATURES = {
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 ROWS, BLOCKS, COLUMNS = 37, 23, 6  # the last vector of rows is part full
 # All processors give the same bits.
-DIGESTS = {"PTQ1_0": "9fadf6f73aa39cc3", "PQ2_0": "907dc7880e34931b"}
+DIGESTS = {"PTQ1_0": "fdc20eeac0b4263b", "PQ2_0": "0eb34482717baebd"}
 
 
 @pytest.fixture(scope="module", params=[*FEATURES, "neon"])

@@ -18,30 +18,23 @@
 namespace ggml::cpu::ternary {
 
 constexpr int MAX_COLUMNS = 32; // of one pass
-constexpr int GROUPS      = 3;  // of a block's 32 planes
+constexpr int GROUPS      = 4;  // of a block
 
 struct ptq1_0 {
     using block = block_ptq1_0;
 
-    static constexpr int EDGES[GROUPS + 1] = { 0, 10, 20, 32 };
+    static constexpr int WORD_PLANES = 5;
 
     // returns the scales
     static T_INLINE floats load(const char * const * rows, size_t at, bytes * words) {
         load_words(rows, at + 12, words + 3);
         load_words(rows, at, words);
-        return second_f16(words[6]);
+        const floats scales = second_f16(words[6]);
+        words[6] = with_ninefold(words[6]); // its 8 weights then fill two planes
+        return scales;
     }
 
-    template <int G> static T_INLINE void unpack(const bytes * words, bytes * planes) {
-        trit_planes(words[2*G],     planes);
-        trit_planes(words[2*G + 1], planes + 5);
-        if constexpr (G == GROUPS - 1) {
-            bytes last[5];
-            trit_planes(with_ninefold(words[6]), last);
-            planes[10] = last[0];
-            planes[11] = last[1];
-        }
-    }
+    static T_INLINE void unpack(bytes word, bytes * planes) { trit_planes(word, planes); }
 
     // which of a block's weights lies in this byte of a plane
     static constexpr int weight(int plane, int byte) {
@@ -53,7 +46,7 @@ struct ptq1_0 {
 struct pq2_0 {
     using block = block_pq2_0;
 
-    static constexpr int EDGES[GROUPS + 1] = { 0, 12, 24, 32 };
+    static constexpr int WORD_PLANES = 4;
 
     static T_INLINE floats load(const char * const * rows, size_t at, bytes * words) {
         load_words(rows, at, words);
@@ -63,12 +56,7 @@ struct pq2_0 {
         return scales;
     }
 
-    template <int G> static T_INLINE void unpack(const bytes * words, bytes * planes) {
-        T_UNROLL
-        for (int n = EDGES[G]; n < EDGES[G + 1]; n += 4) {
-            pair_planes(words[n/4], planes + n - EDGES[G]);
-        }
-    }
+    static T_INLINE void unpack(bytes word, bytes * planes) { pair_planes(word, planes); }
 
     static constexpr int weight(int plane, int byte) { return 16*(plane/4) + 4*byte + plane%4; }
 };
@@ -94,7 +82,7 @@ template <typename F> struct input {
         }
         T_UNROLL
         for (int g = 0; g < GROUPS; ++g) {
-            const int begin = 4*F::EDGES[g], end = 4*F::EDGES[g + 1];
+            const int begin = 4*PLANES*g, end = begin + 4*PLANES;
 
             // Magnitudes are in the order of their bits, and a maximum of integers is vectorised.
             int32_t largest = 0;
@@ -136,15 +124,24 @@ struct panel {
     size_t       dst_stride; // in floats
 };
 
-template <typename F, int G>
-static T_INLINE void add_group(const bytes * words, floats scales, const input<F> * x, int columns, floats * sums) {
-    constexpr int FIRST = F::EDGES[G], PLANES = F::EDGES[G + 1] - FIRST;
+template <typename F> static T_INLINE void add_block(const char * const * rows, size_t at, const input<F> * x, int columns, floats * sums) {
+    constexpr int WORDS = 8, EACH = F::WORD_PLANES;
 
-    bytes planes[PLANES];
-    F::template unpack<G>(words, planes);
-    for (int c = 0; c < columns; ++c) {
-        const floats product = fmadd(dot<PLANES>(planes, x[c].qs + 4*FIRST), spread(x[c].d[G]), spread(x[c].bias[G]));
-        sums[c] = fmadd(product, scales, sums[c]);
+    bytes words[WORDS], planes[WORDS*EACH];
+
+    const floats scales = F::load(rows, at, words);
+    T_UNROLL
+    for (int g = 0; g < GROUPS; ++g) {
+        T_UNROLL
+        for (int w = 0; w < WORDS; ++w) {
+            if (w*EACH/PLANES == g) { // its first plane is in this group
+                F::unpack(words[w], planes + w*EACH);
+            }
+        }
+        for (int c = 0; c < columns; ++c) {
+            const floats exact = dot(planes + PLANES*g, x[c].qs + 4*PLANES*g);
+            sums[c] = fmadd(fmadd(exact, spread(x[c].d[g]), spread(x[c].bias[g])), scales, sums[c]);
+        }
     }
 }
 
@@ -168,11 +165,7 @@ template <typename F> static T_INLINE void multiply_rows(const panel & p, int64_
         for (size_t line = 0; line < ROWS*BLOCK; line += LINE) {
             prefetch(next + ROWS*at + line);
         }
-        bytes        words[8];
-        const floats scales = F::load(rows, at, words);
-        add_group<F, 0>(words, scales, x, columns, sums);
-        add_group<F, 1>(words, scales, x, columns, sums);
-        add_group<F, 2>(words, scales, x, columns, sums);
+        add_block<F>(rows, at, x, columns, sums);
     }
     for (int c = 0; c < columns; ++c) {
         const floats sum = sums[c];

@@ -15,6 +15,10 @@
 #define T_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+namespace ggml::cpu::ternary {
+constexpr int PLANES = 8; // of a group, whose 32 values of the input share a scale
+}
+
 #if defined(__AVX2__) && (defined(_MSC_VER) || (defined(__FMA__) && defined(__F16C__)))
 #define GGML_TERNARY_VECTORS
 
@@ -151,8 +155,8 @@ static T_INLINE bytes for_every_row(const int8_t * x) {
     return V(set1_epi32)(word);
 }
 
-// for each row, the exact sum of its codes in the planes times x
-template <int PLANES> static T_INLINE floats dot(const bytes * planes, const int8_t * x) {
+// for each row, the exact sum of its codes in a group times x
+static T_INLINE floats dot(const bytes * planes, const int8_t * x) {
 #ifdef V_DOT
     bytes sums[2] = { V_BITS(setzero)(), V_BITS(setzero)() };
     T_UNROLL
@@ -225,9 +229,7 @@ static T_INLINE void pair_planes(bytes packed, bytes * planes) {
     planes[3] = vshrq_n_u8(packed, 6);
 }
 
-template <int PLANES> static T_INLINE floats dot(const bytes * planes, const int8_t * x) {
-    static_assert(PLANES%2 == 0, "planes are taken in twos");
-
+static T_INLINE floats dot(const bytes * planes, const int8_t * x) {
     int32x4_t even = vdupq_n_s32(0), odd = even;
     T_UNROLL
     for (int n = 0; n < PLANES; n += 2) {
