@@ -128,12 +128,16 @@ def run(argv: Sequence[str]) -> int:
     except typer.TyperException as error:
         context = getattr(error, "ctx", None)
         hint = f"See `{context.command_path if context else 'graft'} --help`."
-        names = [parameter.name for parameter in context.command.params] if context else []
+        parameters = context.command.params if context else []
+        names = [parameter.name for parameter in parameters]
         message, is_option = error.format_message(), hasattr(error, "option_name")
         glued = [word for word in own if re.fullmatch("-c[a-z]+", word)]
         if glued:  # the parser reads -ctk as -c tk
             message, is_option = f"No such option: {glued[0]}", True
-        if is_option and {"server_args", "words"} & set(names):
+        valued = [each for each in parameters if not getattr(each, "is_flag", True)]
+        if "--" in args and any(set(own[-1:]) & set(option.opts) for option in valued):
+            message = f"{own[-1]} needs a value, and took `--` for it"
+        elif is_option and {"server_args", "words"} & set(names):
             hint = f"Put llama-server's own options after `--`, as in `-- -ub 64`. {hint}"
         return fail(EXIT_BAD_INPUT, "UsageError", message, hint)
     except (KeyboardInterrupt, typer.Abort):

@@ -63,6 +63,12 @@ def test_a_servers_option_in_the_wrong_place_is_told_where_to_go(command):
     assert "after `--`" not in command("inspect", DONOR, "-ub", 64).err
 
 
+@pytest.mark.parametrize("option", ["--print", "-c"])
+def test_an_option_that_takes_the_separator_for_its_value_is_named(command, option):
+    refusal = command("serve", DONOR, option, "--", "--cache-reuse", 256)
+    assert refusal.refused(f"{option} needs a value") and "after `--`" not in refusal.err
+
+
 def test_a_bundle_refuses_a_context_by_any_spelling(command, tmp_path):
     for word in ("--ctx_size", "--ctx-size", "-c"):
         done = command("pack", DONOR, tmp_path / "out", "--", word, 4096)
