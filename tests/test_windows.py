@@ -42,6 +42,7 @@ def graft(folder):
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     env |= {"WINEDEBUG": "-all", "LC_ALL": "C.UTF-8", "GRAFT_HOME": f"Z:{folder}/кэш"}
     env["WINEPREFIX"] = str(prefix := folder.parent / "prefix")
+    env["WINEDLLOVERRIDES"] = "winedbg.exe=d"  # or a crash waits for a click
 
     def heed_interrupts():  # a shell ignores them for jobs in the background
         signal.signal(signal.SIGINT, signal.SIG_DFL)

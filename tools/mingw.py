@@ -16,7 +16,9 @@ PREFIX = "x86_64-w64-mingw32-"
 RUNTIME = ("libstdc++-6.dll", "libgcc_s_seh-1.dll", "libwinpthread-1.dll")
 TERMS = ("doc/gcc-mingw-w64-base/copyright", "doc/mingw-w64-common/copyright")
 # GCC spills wide vectors with aligned moves, to a stack that on Windows is not aligned for them.
-CODE = "-Wa,-muse-unaligned-vector-move -D_WIN32_WINNT=0x0A00"
+# It also keeps values in the registers that one file's copy of an inline function leaves alone,
+# though the linker may take another file's copy.
+CODE = "-Wa,-muse-unaligned-vector-move -fno-ipa-ra -D_WIN32_WINNT=0x0A00"
 
 
 def cmake_flags(*, vulkan: bool) -> list[str]:
