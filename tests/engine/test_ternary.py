@@ -20,6 +20,7 @@ FEATURES = {
     "avx-vnni": [*AVX2, "avx_vnni"],
     "avx512": AVX512,
     "avx512-vnni": [*AVX512, "avx512_vnni"],
+    "avx512-vbmi": [*AVX512, "avx512_vnni", "avx512vbmi"],
 }
 ARM_COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 ROWS, BLOCKS, COLUMNS = 37, 23, 6  # the last vector of rows is part full

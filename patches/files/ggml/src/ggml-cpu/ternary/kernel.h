@@ -173,14 +173,15 @@ template <typename F> static T_INLINE void multiply_rows(const panel & p, int64_
     }
 }
 
-// for up to MAX_COLUMNS columns
-template <typename F> static void multiply(const panel & p, int columns) {
-    for (int64_t first = 0; first < p.rows; first += ROWS) {
-        if (columns == 1) {
-            multiply_rows<F>(p, first, 1); // compiled apart, without the loops
-        } else {
-            multiply_rows<F>(p, first, columns);
+// For up to MAX_COLUMNS columns. Each narrow width is compiled apart, without the loops.
+template <typename F, int WIDTH = NARROW> static void multiply(const panel & p, int columns) {
+    if constexpr (WIDTH > 0) {
+        if (columns != WIDTH) {
+            return multiply<F, WIDTH - 1>(p, columns);
         }
+    }
+    for (int64_t first = 0; first < p.rows; first += ROWS) {
+        multiply_rows<F>(p, first, WIDTH > 0 ? WIDTH : columns);
     }
 }
 

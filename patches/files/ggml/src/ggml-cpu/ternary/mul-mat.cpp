@@ -67,10 +67,16 @@ template <typename F> void mul_mat(const ggml_compute_params * params, ggml_tens
     const int64_t turns  = std::clamp<int64_t>(ne01*nb01/(nth*PANEL_BYTES) + 1, 1, passes == 1 ? 8 : groups);
     const int64_t panels = std::min(groups, nth*turns);
 
+    // Those panels shrink with each turn, so that no thread waits long for the last.
+    const auto before = [&](int64_t panel) {
+        const int64_t turn = panel/nth;
+        return passes > 1 ? panel : panel*(turns - turn) + nth*turn*(turn + 1)/2;
+    };
+
     for (int64_t task = ith; task < slices*panels; task = ggml_threadpool_chunk_add(params->threadpool, 1)) {
         const int64_t slice = task/panels;
-        const int64_t begin = ROWS*(groups*(task%panels)/panels);
-        const int64_t end   = std::min(ROWS*(groups*(task%panels + 1)/panels), ne01);
+        const int64_t begin = ROWS*(groups*before(task%panels)/before(panels));
+        const int64_t end   = std::min(ROWS*(groups*before(task%panels + 1)/before(panels)), ne01);
 
         const char * matrix = (const char *) src0->data + slice%ne12/(ne12/ne02)*nb02 + slice/ne12/(ne13/ne03)*nb03;
         for (int64_t pass = slice*passes; pass < (slice + 1)*passes; ++pass) {

@@ -2,6 +2,7 @@
 
 // What the ternary products ask of a processor. A vector has a lane for each of ROWS rows, which holds
 // four bytes or one sum. A plane is a vector with one weight's code, 0 to 3, in each byte.
+// The sums of up to NARROW columns stay in registers. A prefetch may lie past the end of a tensor.
 
 #include <cstddef>
 #include <cstdint>
@@ -34,9 +35,6 @@ namespace ggml::cpu::ternary {
 
 static T_INLINE __m128i load_16(const char * p) { return _mm_loadu_si128((const __m128i *) p); }
 
-// the address may lie past the end of a tensor
-static T_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *) address, _MM_HINT_T1); }
-
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__)
 
 #define V(op)      _mm512_##op
@@ -45,7 +43,10 @@ static T_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *) a
 using bytes  = __m512i;
 using floats = __m512;
 
-constexpr int ROWS = 16;
+constexpr int ROWS   = 16;
+constexpr int NARROW = 4;
+
+static T_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *) address, _MM_HINT_T0); }
 
 static T_INLINE bytes table(__m128i x) { return _mm512_broadcast_i32x4(x); }
 
@@ -63,8 +64,16 @@ static T_INLINE bytes high_bytes(bytes a, bytes b) {
     return _mm512_mask_shuffle_epi8(b, 0x5555555555555555ull, a, table(_mm_setr_epi16(1, 3, 5, 7, 9, 11, 13, 15)));
 }
 
-#if defined(__AVX512VNNI__)
+#if defined(__AVX512VNNI__) && defined(__GNUC__) && !defined(__clang__)
+// Given the intrinsic, GCC spends an instruction on each broadcast. Free to reorder these, it spills.
+#define V_DOT_EVERY_ROW(sums, plane, x) \
+    __asm__ volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(plane), "m"(*(const int8_t (*)[4]) (x)))
+#elif defined(__AVX512VNNI__)
 #define V_DOT _mm512_dpbusd_epi32
+#endif
+
+#if defined(__AVX512VBMI__)
+#define V_LOOK_UP _mm512_permutexvar_epi8
 #endif
 
 #else
@@ -75,7 +84,10 @@ static T_INLINE bytes high_bytes(bytes a, bytes b) {
 using bytes  = __m256i;
 using floats = __m256;
 
-constexpr int ROWS = 8;
+constexpr int ROWS   = 8;
+constexpr int NARROW = 1;
+
+static T_INLINE void prefetch(uintptr_t address) { _mm_prefetch((const char *) address, _MM_HINT_T1); }
 
 static T_INLINE bytes table(__m128i x) { return _mm256_broadcastsi128_si256(x); }
 
@@ -121,9 +133,24 @@ static T_INLINE bytes with_ninefold(bytes word) {
 }
 
 // A byte is a fraction whose digits in base 3 are the trits. Times 9, two of them cross into the
-// byte above, where a table splits them.
+// byte above, where a table splits them. With longer tables three can cross at once.
 static T_INLINE void trit_planes(bytes packed, bytes * planes) {
-    const bytes nine   = V(set1_epi16)(9);
+    const bytes nine = V(set1_epi16)(9);
+#ifdef V_LOOK_UP
+    alignas(bytes) static constexpr uint8_t DIGITS[3][sizeof(bytes)] = {
+        { 0, 0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2, 2 },
+        { 0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0, 1, 1, 1, 2, 2, 2 },
+        { 0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 1, 2 },
+    };
+    const bytes even    = V(maddubs_epi16)(packed, V(set1_epi16)(27));
+    const bytes odd     = V(maddubs_epi16)(packed, V(set1_epi16)(27 << 8));
+    const bytes triples = high_bytes(even, odd);
+    const bytes pairs   = high_bytes(V(maddubs_epi16)(even, nine), V(maddubs_epi16)(odd, nine));
+    T_UNROLL
+    for (int n = 0; n < 5; ++n) {
+        planes[n] = V_LOOK_UP(n < 3 ? triples : pairs, V_BITS(load)(DIGITS[n < 3 ? n : n - 2]));
+    }
+#else
     const bytes three  = V(set1_epi16)(3);
     const bytes first  = table(_mm_setr_epi8(0, 0, 0, 1, 1, 1, 2, 2, 2, 0, 0, 0, 0, 0, 0, 0));
     const bytes second = table(_mm_setr_epi8(0, 1, 2, 0, 1, 2, 0, 1, 2, 0, 0, 0, 0, 0, 0, 0));
@@ -139,6 +166,7 @@ static T_INLINE void trit_planes(bytes packed, bytes * planes) {
         odd  = V(maddubs_epi16)(odd,  n ? three : nine);
     }
     planes[4] = high_bytes(even, odd);
+#endif
 }
 
 static T_INLINE void pair_planes(bytes packed, bytes * planes) {
@@ -157,7 +185,14 @@ static T_INLINE bytes for_every_row(const int8_t * x) {
 
 // for each row, the exact sum of its codes in a group times x
 static T_INLINE floats dot(const bytes * planes, const int8_t * x) {
-#ifdef V_DOT
+#if defined(V_DOT_EVERY_ROW)
+    bytes sums = V_BITS(setzero)();
+    T_UNROLL
+    for (int n = 0; n < PLANES; ++n) {
+        V_DOT_EVERY_ROW(sums, planes[n], x + 4*n);
+    }
+    return V(cvtepi32_ps)(sums);
+#elif defined(V_DOT)
     bytes sums[2] = { V_BITS(setzero)(), V_BITS(setzero)() };
     T_UNROLL
     for (int n = 0; n < PLANES; ++n) {
@@ -189,7 +224,8 @@ namespace ggml::cpu::ternary {
 using bytes  = uint8x16_t;
 using floats = float32x4_t;
 
-constexpr int ROWS = 4;
+constexpr int ROWS   = 4;
+constexpr int NARROW = 1;
 
 static T_INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *) address); }
 
