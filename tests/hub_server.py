@@ -54,11 +54,11 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def answer(self, status: int, headers=None, body=b"", length=None) -> None:
+        self.site.sent += len(body)  # first, since a client may be done once it has the headers
         self.send_response(status)
         for name, value in {"Content-Length": length or len(body), **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.site.sent += len(body)
         self.wfile.write(body)
 
 
