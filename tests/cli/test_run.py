@@ -193,11 +193,12 @@ def terminal(*arguments):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_ctrl_c_stops_a_reply_and_not_the_server(fork, home):
-    with terminal(TRUNK, "--server", fork.bin_dir, "--", "--ignore-eos") as (process, type_):
+    endless = ["--", "--ignore-eos", "--seed", "1"]
+    with terminal(TRUNK, "--server", fork.bin_dir, *endless) as (process, type_):
         assert "`graft run sapling` gets it with one" in type_("", ">>>")
         [server] = psutil.Process(process.pid).children()
         for question in ("Explain mean.\r", "Explain median.\r"):
-            type_(question, r"\x1b\[2K[^\x1b]*[a-z]{3}")
+            type_(question, r"\x1b\[2K.*[a-z]{3}")  # a word of the reply, in any style
             type_("\x03", r"stopped.*>>>")
         process.terminate()
         assert process.wait() == 130 and not server.is_running()
