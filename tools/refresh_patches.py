@@ -58,12 +58,14 @@ def export(tree: Path, patches: Path, check: bool) -> None:
         raise InputError(f"{tree} is halfway through a rebase or `git am`", "Finish that first.")
     if git(tree, "status", "--porcelain").strip():
         print(f"note: uncommitted changes in {tree} are left out", file=sys.stderr)
-    added = ("--name-only", "--no-renames", "--diff-filter=A", "-z", f"refs/tags/{BASE}", "HEAD")
-    own = list(filter(None, git(tree, "diff", *added).split("\0")))
+    added = ("--name-only", "--no-renames", "--diff-filter=A", "-z")
+    own = list(filter(None, git(tree, "diff", *added, f"refs/tags/{BASE}", "HEAD").split("\0")))
+    # One of ours that has since been moved or removed belongs in no patch either.
+    ever = git(tree, "log", "--format=", *added, f"refs/tags/{BASE}..").split("\0")
     with tempfile.TemporaryDirectory() as scratch:
         # Nothing that varies between clones goes in, so an unchanged patch keeps its bytes.
         style = ("--zero-commit", "--no-signature", "--no-numbered", "--abbrev=7")
-        which = (f"refs/tags/{BASE}", "--", ".", *(f":(exclude,literal){name}" for name in own))
+        which = (f"refs/tags/{BASE}", "--", ".", *(f":(exclude,literal){n}" for n in ever if n))
         git(tree, "format-patch", *style, "--output-directory", scratch, *which)
         new = {file.name: file.read_bytes() for file in Path(scratch).iterdir()}
     for name in own:

@@ -64,6 +64,10 @@ def test_a_tree_and_its_series_turn_into_each_other(tool):
     assert Path("again/src/ours.c").read_bytes() == b"int ours;\r\n"
     assert tool("export", "again", "--check").returncode == 0
 
+    Path("again/src/ours.c").rename("again/ours.c")
+    commit("again", "move ours", "a\nb\nc\n")
+    assert tool("export", "again").stdout == "wrote files/ours.c\nremoved files/src/ours.c\n"
+
     Path("source/CMakeLists.txt").write_text("z\n")
     assert "0001 add b" in tool("checkout", "third", "--source", "source").stderr
     assert tool("export", "third").returncode == 2
