@@ -22,6 +22,8 @@ pytest_plugins = ["tests.machine_fixtures", "tests.server_fixtures"]
 # llama.cpp's threads spin while they wait, and crawl when the cores are shared.
 os.environ.setdefault("LLAMA_ARG_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# A test that passes on one sampled text may fail on the next.
+os.environ.setdefault("LLAMA_ARG_SEED", "1")
 # Making the chat page takes minutes, and is left to its own test.
 os.environ.setdefault("GRAFT_CHAT_PAGE", "0")
 

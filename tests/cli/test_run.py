@@ -193,8 +193,7 @@ def terminal(*arguments):
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a pseudo-terminal")
 def test_ctrl_c_stops_a_reply_and_not_the_server(fork, home):
-    endless = ["--", "--ignore-eos", "--seed", "1"]
-    with terminal(TRUNK, "--server", fork.bin_dir, *endless) as (process, type_):
+    with terminal(TRUNK, "--server", fork.bin_dir, "--", "--ignore-eos") as (process, type_):
         assert "`graft run sapling` gets it with one" in type_("", ">>>")
         [server] = psutil.Process(process.pid).children()
         for question in ("Explain mean.\r", "Explain median.\r"):

@@ -48,3 +48,12 @@ def test_a_chosen_port_goes_to_no_one_else():
     claimed = [server.claim_port("127.0.0.1", 0) for _ in range(500)]
     assert len(set(claimed)) == len(claimed)
     assert server.claim_port("127.0.0.1", claimed[0]) == claimed[0]
+
+
+def test_the_seed_may_come_from_the_environment(serving, monkeypatch):
+    def texts(seed):
+        monkeypatch.setenv("LLAMA_ARG_SEED", seed)
+        client, request = Client(serving()), {"prompt": "The", "n_predict": 32, "ignore_eos": True}
+        return {client.post("/completion", request)["content"] for _ in range(3)}
+
+    assert (len(texts("1")), len(texts("-1"))) == (1, 3)
