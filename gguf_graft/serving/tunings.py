@@ -63,8 +63,8 @@ def untuned(settings: ServeSettings, build: Build | None) -> ServeSettings:
         return settings
     if build and not (build.has(_ADAPTIVE) and build.is_invariant):
         return settings
-    if build and build.manifest and not build.manifest.backend.replays:
-        return settings  # even with no card here: a bundle may meet one, and snapshots are large
+    if build and build.manifest and not build.manifest.backend.keeps_promise:
+        return settings  # even with no card here: a bundle may meet one
     draft = LONGEST_HEAD_DRAFT if settings.serving.draft else 0
     return Drafting(draft, MAX_INVARIANT_DRAFT, adaptive=True).applied(settings)
 

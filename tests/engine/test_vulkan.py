@@ -1,6 +1,9 @@
 """Choosing Vulkan, with stand-in cards; and the real build, on the first device that there is."""
 
 import json
+import re
+from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -14,9 +17,13 @@ from gguf_graft.host.machine import GIB
 from gguf_graft.measure.bindings.numerics import WIDEST, check_numerics
 from gguf_graft.serving.settings import serve_settings
 from tests.builders import on_platforms
+from tests.engine.test_replay import outcome
 from tools.engine.invariance import differing_rows
-from tools.engine.lab import Lab
+from tools.engine.lab import SLICE, Lab, run_tool
+from tools.engine.logits import logits, relative_error
 from tools.engine.operations import TARGET, backend_ops
+from tools.sapling.export import write_random
+from tools.sapling.shapes import BONSAIS
 from tools.tiny_models.families import qwen, shared
 
 RADEON = vulkan.Device("a Radeon", "discrete", 12 * GIB)
@@ -55,12 +62,13 @@ def test_without_its_compiler_it_says_what_to_install(devices, programs, command
     assert (found["Vulkan card"]["health"], found["glslc"]["health"]) == ("ok", "warning")
 
 
-def test_fit_sizes_snapshots_and_leaves_room_for_a_desktop(devices, command, home):
+def test_fit_sizes_a_record_and_leaves_room_for_a_desktop(devices, command, home):
     devices(RADEON)
     report = command("fit", assets.SAPLING_DONOR, "--json").json
     assert report["budget"]["source"] == "free on a Radeon"
     assert report["margin"] >= 512 << 20
-    assert "state snapshots" in {part["name"] for part in report["parts"]}
+    names = {part["name"] for part in report["parts"]}
+    assert "state record" in names and "state snapshots" not in names
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +86,56 @@ def test_ternary_products(lab, invariant):
     small = r"(ptq1_0|pq2_0).*,m=(\d{1,4}|23500),"
     passed, failures = backend_ops(lab.fork, "MUL_MAT", small, invariant=invariant)
     assert (failures, passed > 40) == ([], True)
+
+
+@really
+@pytest.mark.parametrize("invariant", [True, False])
+def test_the_steps_between_products(lab, invariant):
+    passed, failures = backend_ops(lab.fork, "TERNARY_LAYER", "ptq1_0|pq2_0", invariant=invariant)
+    assert (failures, passed >= 80) == ([], True)
+
+
+@really
+def test_the_delta_net_step(lab):
+    passed, failures = backend_ops(lab.fork, "DELTA_NET_STEP", "k_heads=[12],", invariant=True)
+    assert (failures, passed > 40) == ([], True)
+
+
+@really
+def test_a_replay_gives_the_plain_state(lab):
+    found = outcome(lab.fork.bin_dir, lab.sapling("PTQ1_0"))
+    widths, orders = found["widths"], found["orders"]
+    assert (widths["states"], widths["logits"], orders["states"]) == (0, 0, 0)
+    assert widths["before the rollback"] == widths["rollbacks"] > 10 and orders["compared"] > 200
+    assert found["states after a prompt"] == 1 and max(found["errors"]) < 0.02
+
+
+@really
+@pytest.mark.parametrize("release", BONSAIS)
+def test_each_fusion_fires(lab, tmp_path, monkeypatch, release):
+    def firings(width):
+        once = ("-p", width, "-n", 0, "-r", 1, "--no-warmup", "-fa", 1)
+        log, found = run_tool(lab.fork, "llama-bench", "-m", model, *once).stderr, Counter()
+        for name, count in re.findall(r"^(?:TERNARY_|(?=CUSTOM))([A-Z_]+).*?: (\d+) x", log, re.M):
+            found[name] += int(count)
+        return found
+
+    model, shape = tmp_path / "model.gguf", BONSAIS[release]
+    write_random(model, "PTQ1_0", replace(shape, blocks=SLICE.blocks, vocab=SLICE.vocab))
+    monkeypatch.setenv("GGML_VK_PERF_LOGGER", "1")
+    expected = {"NORM": 8, "SWIGLU": 4, "GATED_NORM": 3, "SIGMOID": 1, "INPUT": 1, "CUSTOM": 3}
+    assert firings(1) == firings(9) == expected
+    monkeypatch.setenv("GGML_VK_DISABLE_FUSION", "1")
+    assert firings(1) == {"CUSTOM": 3}
+
+
+@really
+def test_fused_steps_give_the_logits_of_upstreams_operations(lab, monkeypatch):
+    fused = logits(lab.fork, lab.sapling("PTQ1_0"), tokens=24, width=4)
+    monkeypatch.setenv("GGML_VK_DISABLE_FUSION", "1")
+    monkeypatch.setenv("LLAMA_NO_DELTA_STEP", "1")
+    apart = logits(lab.fork, lab.sapling("PTQ1_0"), tokens=24, width=4)
+    assert 0 < relative_error(apart, fused) < 0.02
 
 
 @really

@@ -22,8 +22,10 @@ class Target:
 class Backend:
     name = "cpu"
     compiler_memory = 1.5 * GIB  # for its largest file
-    replays = True
-    """Whether the fork undoes a delta net's tokens here by replay."""
+    keeps_promise = True
+    """Whether all of the fork's promise of exact replies is made here."""
+    replay_source = "src/llama-delta-steps.cpp"
+    """The fork's file with which a delta net's tokens are undone here by replay."""
 
     def cards(self) -> list[Card]:
         """Those that its driver reports."""

@@ -24,7 +24,8 @@ INSTALL = (
 class Vulkan(Backend):
     name = "vulkan"
     compiler_memory = 2.5 * GIB
-    replays = False
+    keeps_promise = False
+    replay_source = "ggml/src/ggml-vulkan/ggml-vulkan-delta-step.cpp"
 
     def cards(self) -> list[Card]:
         """Not those within a processor, which may be slower than it. What is free is not known."""

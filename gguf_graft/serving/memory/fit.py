@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gguf_graft.engine.backends import BACKENDS, backend_named, best_backend
+from gguf_graft.engine.backends.cpu import CPU, Backend
 from gguf_graft.engine.backends.cuda import USUAL_OVERHEAD
 from gguf_graft.engine.builds import Build
 from gguf_graft.host import machine
@@ -123,14 +124,17 @@ def find_budget(
     Without a build it is the one that `graft build-fork` would make.
     """
     is_fork = build.is_fork if build else not stock
-    replays = build.has("src/llama-delta-steps.cpp") if build else is_fork
+
+    def replays(on: Backend) -> bool:
+        return build.has(on.replay_source) if build else is_fork
+
     if vram is not None:  # as of an RTX 30 or 40
         is_direct = is_fork and "GGML_CUDA_NO_FATTN_DIRECT" not in os.environ
-        rules = Rules(True, is_direct, is_fork, replays)
+        rules = Rules(True, is_direct, is_fork, replays(BACKENDS[0]))
         return Budget(vram, "given", rules, USUAL_OVERHEAD, reserved=settings.margin or 0)
     cards = [] if settings.kept_off_card else (build or best_backend()).cards()
     if not cards:
-        return _host_budget(Rules(False, False, is_fork, replays))
+        return _host_budget(Rules(False, False, is_fork, replays(CPU)))
     # A back end that is not known is sized as the first.
     backend = (backend_named(cards[0].name) or BACKENDS[0]) if build else best_backend()
     is_direct = is_fork and backend.attends_directly()
@@ -138,7 +142,7 @@ def find_budget(
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
-        Rules(True, is_direct, is_fork, replays and backend.replays),
+        Rules(True, is_direct, is_fork, replays(backend)),
         backend.overhead(started=build is not None) * len(cards),
         len(cards),
         usual if settings.margin is None else settings.margin,

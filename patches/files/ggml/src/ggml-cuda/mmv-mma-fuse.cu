@@ -2,7 +2,7 @@
 
 #include "mmv-mma-fuse.cuh"
 #include "mmv-mma.cuh"
-#include "node-run.cuh"
+#include "ggml-node-run.h"
 
 // how many nodes ahead to look for another product of the same input
 #define GROUPING_REACH 32
@@ -25,8 +25,8 @@ void ggml_cuda_group_mmv_mma(ggml_cgraph * cgraph, int cc) {
         const ggml_tensor * input = nodes[i]->src[1];
         for (int j = i + 1; j < std::min(i + GROUPING_REACH, cgraph->n_nodes); ++j) {
             const ggml_tensor * written = nodes[j]->view_src;
-            if (written && ggml_cuda_node_run::computes(nodes[j]) &&
-                    (written == ggml_cuda_node_run::storage(input) || written->op == GGML_OP_NONE)) {
+            if (written && ggml_node_run::computes(nodes[j]) &&
+                    (written == ggml_node_run::storage(input) || written->op == GGML_OP_NONE)) {
                 break; // a later product may be meant to see this
             }
             if (movable(nodes[j]) && nodes[j]->src[1] == input) {
@@ -40,7 +40,7 @@ void ggml_cuda_group_mmv_mma(ggml_cgraph * cgraph, int cc) {
 namespace {
 
 struct matcher {
-    ggml_cuda_node_run run;
+    ggml_node_run run;
     mmv_mma_job        job = {};
 
     matcher(const ggml_cgraph * graph, int first) : run(graph, first) {}
@@ -115,7 +115,7 @@ struct matcher {
     // claims a node if it can be the run's only result
     template <typename F>
     const ggml_tensor * take_last(F accept) {
-        ggml_cuda_node_run longer = run;
+        ggml_node_run longer = run;
         const ggml_tensor * node = longer.take_if([&](const ggml_tensor * t) { return !t->view_src && is_plain(t) && accept(t); });
         if (!node || !longer.needs_only({ node })) {
             return nullptr;

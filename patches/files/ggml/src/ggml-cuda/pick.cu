@@ -1,6 +1,6 @@
 // Both results are written after the whole row has been read, so they may share its memory.
 
-#include "node-run.cuh"
+#include "ggml-node-run.h"
 #include "pick.cuh"
 
 #include <cfloat>
@@ -85,7 +85,7 @@ static __global__ void __launch_bounds__(PICK_THREADS) pick(const float4 * row, 
 int ggml_cuda_try_fuse_pick(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int node_idx) {
     static_assert(PICK_THREADS == WARP_SIZE*WARP_SIZE, "one warp merges the results of all");
 
-    ggml_cuda_node_run run(cgraph, node_idx);
+    ggml_node_run run(cgraph, node_idx);
 
     const ggml_tensor * index = run.take(GGML_OP_ARGMAX);
     if (!index) {

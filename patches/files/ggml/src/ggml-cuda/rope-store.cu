@@ -2,7 +2,7 @@
 // that. Here the one result outside the cache is Q's, which is allocated while K and V are still needed.
 
 #include "ggml-invariant.h"
-#include "node-run.cuh"
+#include "ggml-node-run.h"
 #include "rope-store.cuh"
 
 #define ROPE_STORE_THREADS 128
@@ -79,7 +79,7 @@ static bool is_store(const ggml_tensor * t, const ggml_tensor * rope) {
     }
     const ggml_tensor * rows  = t->src[0];
     const ggml_tensor * cells = t->src[1];
-    return t->type == GGML_TYPE_F16 && ggml_cuda_node_run::storage(t)->op == GGML_OP_NONE &&
+    return t->type == GGML_TYPE_F16 && ggml_node_run::storage(t)->op == GGML_OP_NONE &&
         rows->type == GGML_TYPE_F32 && ggml_is_matrix(rows) && rows->nb[0] == sizeof(float) &&
         rows->ne[0] % rope->ne[0] == 0 && rows->ne[1] == rope->ne[2] && cells->type == GGML_TYPE_I64 && ggml_is_contiguous(cells);
 }
@@ -98,7 +98,7 @@ static rope_store_part stored(rope_store_part part, const ggml_tensor * store) {
 }
 
 int ggml_cuda_try_fuse_rope_store(ggml_backend_cuda_context & ctx, const ggml_cgraph * cgraph, int node_idx) {
-    ggml_cuda_node_run run(cgraph, node_idx);
+    ggml_node_run run(cgraph, node_idx);
 
     const ggml_tensor * first = run.take_if(is_simple_rope);
     if (!first) {

@@ -7,6 +7,7 @@
 // depends on the matrix alone, so a column has the same bits in every kernel, whatever is beside it.
 
 #include "common.cuh"
+#include "ggml-ternary-prologue.h"
 
 #define TERNARY_TILE_COLS    8
 #define TERNARY_MAX_MATRICES 3
@@ -33,14 +34,6 @@ struct ternary_operand {
     int           run;
     int64_t       run_stride;
     int64_t       col_stride;
-};
-
-enum ternary_prologue {
-    TERNARY_PROLOGUE_NONE,       // a
-    TERNARY_PROLOGUE_NORM,       // rms_norm(a) * norm_weight
-    TERNARY_PROLOGUE_SWIGLU,     // a * silu(b)
-    TERNARY_PROLOGUE_SIGMOID,    // a * sigmoid(b)
-    TERNARY_PROLOGUE_GATED_NORM, // rms_norm(a) * norm_weight * silu(b), over heads of 128
 };
 
 // what becomes of the activations before they are quantized, in the order of the fields

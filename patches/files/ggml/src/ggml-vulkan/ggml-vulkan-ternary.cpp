@@ -11,7 +11,21 @@ constexpr size_t   SCRATCH_BYTES = 32 << 20;
 constexpr int64_t  ROW_STEP      = 256; // keeps a part of the result aligned
 
 struct push_constants {
-    uint32_t first_block, blocks, rows, first_column, columns;
+    uint32_t first_block, blocks, rows, first_column;
+    int32_t  first_residual;
+};
+
+// Places and sizes are in quads of floats.
+struct input_constants {
+    struct operand {
+        uint32_t first, run, run_stride, col_stride;
+    } a, b;
+
+    uint32_t prologue, blocks, first_weight;
+    float    eps;
+    uint32_t keeps_normed, head_groups;
+    int32_t  first_sign;
+    uint32_t hadamard;
 };
 
 uint32_t rows_at_once(uint32_t columns) { return columns == 1 ? 2 : 4; }
@@ -28,58 +42,89 @@ push_constants shape_of(ggml_backend_vk_context * ctx, const ggml_tensor * dst) 
     const ggml_tensor * weights = dst->src[0];
 
     return {
-        /*.first_block  =*/ uint32_t(get_misalign_bytes(ctx, weights)/ggml_type_size(weights->type)),
-        /*.blocks       =*/ uint32_t(weights->ne[0]/BLOCK),
-        /*.rows         =*/ uint32_t(weights->ne[1]),
-        /*.first_column =*/ 0,
-        /*.columns      =*/ uint32_t(ggml_nrows(dst)),
+        /*.first_block    =*/ uint32_t(get_misalign_bytes(ctx, weights)/ggml_type_size(weights->type)),
+        /*.blocks         =*/ uint32_t(weights->ne[0]/BLOCK),
+        /*.rows           =*/ uint32_t(weights->ne[1]),
+        /*.first_column   =*/ 0,
+        /*.first_residual =*/ -1,
     };
 }
 
-// The products of one input share its quantised copy.
-vk_subbuffer quantised_input(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * dst, const push_constants & pc) {
-    vk_pipeline & pipeline = pipelines_of(ctx, dst->src[0]).input;
-
-    const size_t size = size_t(pc.columns)*pc.blocks*INPUT_BYTES;
+vk_subbuffer room_for_input(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * mm) {
+    const size_t size = ggml_nelements(mm->src[1])/BLOCK*INPUT_BYTES;
     if (ctx->prealloc_size_y < size) {
         ctx->prealloc_size_y = size;
         ggml_vk_preallocate_buffers(ctx, subctx);
     }
-    const vk_subbuffer inputs = { ctx->prealloc_y, 0, size };
-
-    if (ctx->prealloc_y_last_pipeline_used != pipeline.get() || ctx->prealloc_y_last_tensor_used != dst->src[1]) {
-        ggml_pipeline_request_descriptor_sets(ctx, pipeline, 1);
-        if (ctx->prealloc_y_need_sync) {
-            ggml_vk_sync_buffers(ctx, subctx);
-        }
-        const vk_subbuffer values = ggml_vk_tensor_subbuffer(ctx, dst->src[1]);
-        ggml_vk_dispatch_pipeline(ctx, subctx, pipeline, { values, values, inputs }, pc, { pc.blocks*WORDS, pc.columns, 1 });
-        ggml_vk_sync_buffers(ctx, subctx);
-
-        ctx->prealloc_y_last_pipeline_used = pipeline.get();
-        ctx->prealloc_y_last_tensor_used   = dst->src[1];
-        ctx->prealloc_y_last_k_padded      = false;
-    }
-    ctx->prealloc_y_need_sync = true;
-    return inputs;
+    return { ctx->prealloc_y, 0, size };
 }
 
-void mul_mat_narrow(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst) {
-    push_constants pc = shape_of(ctx, dst);
+// the tensors that the input of `mm` is made from and kept in, of which all but the first may be missing
+struct input_tensors {
+    const ggml_tensor * a, * b, * norm_weight, * signs, * normed;
+};
 
-    const vk_subbuffer inputs  = quantised_input(ctx, subctx, dst, pc);
-    const vk_subbuffer weights = ggml_vk_tensor_subbuffer(ctx, dst->src[0], true);
+void quantise(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * mm, const input_tensors & t, const input_constants & pc,
+              const vk_subbuffer & inputs) {
+    vk_pipeline & pipeline = pipelines_of(ctx, mm->src[0]).input;
+
+    const auto of = [&](const ggml_tensor * tensor) { return tensor ? ggml_vk_tensor_subbuffer(ctx, tensor, true) : inputs; };
+
+    ggml_pipeline_request_descriptor_sets(ctx, pipeline, 1);
+    if (ctx->prealloc_y_need_sync) {
+        ggml_vk_sync_buffers(ctx, subctx);
+    }
+    ggml_vk_dispatch_pipeline(ctx, subctx, pipeline, { inputs, inputs, of(t.a), of(t.b), of(t.norm_weight), of(t.signs), of(t.normed) }, pc,
+                              { pc.blocks*BLOCK, uint32_t(ggml_nrows(mm)), 1 });
+    ggml_vk_sync_buffers(ctx, subctx);
+
+    ctx->prealloc_y_last_pipeline_used = pipeline.get();
+    ctx->prealloc_y_last_tensor_used   = mm->src[1];
+    ctx->prealloc_y_last_k_padded      = false;
+}
+
+uint32_t first_quad(ggml_backend_vk_context * ctx, const ggml_tensor * t) {
+    return t ? get_misalign_bytes(ctx, t)/(4*sizeof(float)) : 0;
+}
+
+// writes the product `mm`, plus any residual, to `dst`
+void multiply(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * mm, const vk_subbuffer & inputs,
+              const ggml_tensor * residual, const ggml_tensor * dst) {
+    push_constants pc = shape_of(ctx, mm);
+    if (residual) {
+        pc.first_residual = get_misalign_bytes(ctx, residual)/sizeof(float);
+    }
+    const vk_subbuffer weights = ggml_vk_tensor_subbuffer(ctx, mm->src[0], true);
     const vk_subbuffer results = ggml_vk_tensor_subbuffer(ctx, dst);
+    const vk_subbuffer added   = residual ? ggml_vk_tensor_subbuffer(ctx, residual, true) : inputs;
 
-    for (; pc.first_column < pc.columns; pc.first_column += MAX_COLUMNS) {
-        const uint32_t columns  = std::min(MAX_COLUMNS, pc.columns - pc.first_column);
+    for (const uint32_t all = ggml_nrows(mm); pc.first_column < all; pc.first_column += MAX_COLUMNS) {
+        const uint32_t columns  = std::min(MAX_COLUMNS, all - pc.first_column);
         const uint32_t groups   = CEIL_DIV(pc.rows, rows_at_once(columns));
         const uint32_t layers   = CEIL_DIV(groups, MAX_GROUPS);
-        vk_pipeline &  pipeline = pipelines_of(ctx, dst->src[0]).mul_mat_vec[columns - 1];
+        vk_pipeline &  pipeline = pipelines_of(ctx, mm->src[0]).mul_mat_vec[columns - 1];
 
         ggml_pipeline_request_descriptor_sets(ctx, pipeline, 1);
-        ggml_vk_dispatch_pipeline(ctx, subctx, pipeline, { weights, inputs, results }, pc, { CEIL_DIV(groups, layers), layers, 1 });
+        ggml_vk_dispatch_pipeline(ctx, subctx, pipeline, { weights, inputs, results, added }, pc, { CEIL_DIV(groups, layers), layers, 1 });
     }
+    ctx->prealloc_y_need_sync = true;
+}
+
+// The products of one input share its quantised copy.
+void mul_mat_narrow(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst) {
+    const ggml_tensor * values = dst->src[1];
+    const vk_subbuffer  inputs = room_for_input(ctx, subctx, dst);
+
+    if (ctx->prealloc_y_last_pipeline_used != pipelines_of(ctx, dst->src[0]).input.get() || ctx->prealloc_y_last_tensor_used != values) {
+        const uint32_t quads = values->ne[0]/4;
+
+        input_constants pc = {};
+        pc.a          = { first_quad(ctx, values), quads, 0, quads };
+        pc.blocks     = values->ne[0]/BLOCK;
+        pc.first_sign = -1;
+        quantise(ctx, subctx, dst, { values, nullptr, nullptr, nullptr, nullptr }, pc, inputs);
+    }
+    multiply(ctx, subctx, dst, inputs, nullptr, dst);
 }
 
 void mul_mat_wide(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst) {
@@ -141,15 +186,16 @@ std::vector<vk_pipeline_recipe> ggml_vk_ternary_pipelines(vk_device & device) {
 
     std::vector<vk_pipeline_recipe> recipes;
     for (int t = 0; t < 2; ++t) {
-        const auto add = [&](vk_pipeline & pipeline, const char * name, const shader * code, uint32_t buffers, uint32_t threads, std::vector<uint32_t> constants) {
+        const auto add = [&](vk_pipeline & pipeline, const char * name, const shader * code, uint32_t buffers, uint32_t pushed, uint32_t step,
+                             std::vector<uint32_t> constants) {
             recipes.push_back({ &pipeline, std::string(name) + (t ? "_ptq1_0" : "_pq2_0"), code[t].size, code[t].data, buffers,
-                                sizeof(push_constants), { threads, 1, 1 }, std::move(constants) });
+                                pushed, { step, 1, 1 }, std::move(constants) });
         };
         vk_ternary_pipelines & own = device->pipelines_ternary[t];
-        add(own.input,   "ternary_input",   input,   3,  64, {});
-        add(own.to_q2_0, "ternary_to_q2_0", to_q2_0, 2, 128, {});
+        add(own.input,   "ternary_input",   input,   7, sizeof(input_constants), GGML_VK_TERNARY_SPAN, {});
+        add(own.to_q2_0, "ternary_to_q2_0", to_q2_0, 2, sizeof(push_constants),  128,                  {});
         for (uint32_t columns = 1; columns <= MAX_COLUMNS; ++columns) {
-            add(own.mul_mat_vec[columns - 1], "ternary_product", mul_mat_vec, 3, 1, { columns, rows_at_once(columns) });
+            add(own.mul_mat_vec[columns - 1], "ternary_product", mul_mat_vec, 4, sizeof(push_constants), 1, { columns, rows_at_once(columns) });
         }
     }
     return recipes;
@@ -165,12 +211,40 @@ bool ggml_vk_ternary_supports(const ggml_tensor * node) {
     const ggml_prec     wanted  = ggml_prec_get_src(node, 1);
 
     return ggml_is_matrix(weights) && ggml_is_contiguous(weights) && scratch_rows(weights) > 0 &&
-           input->type == GGML_TYPE_F32 && ggml_is_contiguous(input) && node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) &&
-           wanted != GGML_PREC_BF16 && wanted != GGML_PREC_F32;
+           input->type == GGML_TYPE_F32 && ggml_is_contiguous(input) && input->view_offs % (4*sizeof(float)) == 0 &&
+           node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) && wanted != GGML_PREC_BF16 && wanted != GGML_PREC_F32;
+}
+
+bool ggml_vk_ternary_is_narrow(int64_t columns) {
+    return columns <= MAX_COLUMNS || ggml_invariant_width(columns);
 }
 
 void ggml_vk_ternary_mul_mat(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst) {
-    const int64_t columns = ggml_nrows(dst);
+    (ggml_vk_ternary_is_narrow(ggml_nrows(dst)) ? mul_mat_narrow : mul_mat_wide)(ctx, subctx, dst);
+}
 
-    (columns <= MAX_COLUMNS || ggml_invariant_width(columns) ? mul_mat_narrow : mul_mat_wide)(ctx, subctx, dst);
+void ggml_vk_ternary_run(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_ternary_run & run) {
+    const auto of = [&](const ggml_ternary_run::operand & o) {
+        return input_constants::operand{ first_quad(ctx, o.tensor), uint32_t(o.run/4), uint32_t(o.run_stride/4), uint32_t(o.col_stride/4) };
+    };
+    const ggml_tensor * normed = run.results.back() == run.normed ? run.normed : nullptr;
+
+    const input_constants pc = {
+        of(run.a), of(run.b), uint32_t(run.prologue), run.n_values/BLOCK, first_quad(ctx, run.norm_weight), run.eps, normed != nullptr,
+        uint32_t(run.head_groups), run.signs ? int32_t(first_quad(ctx, run.signs)) : -1, uint32_t(run.hadamard/4),
+    };
+    const vk_subbuffer inputs = room_for_input(ctx, subctx, run.products[0]);
+    quantise(ctx, subctx, run.products[0], { run.a.tensor, run.b.tensor, run.norm_weight, run.signs, normed }, pc, inputs);
+
+    // Only the products follow that barrier, so what reads the norm's result runs beside them.
+    ctx->unsynced_nodes_read.clear();
+    ctx->unsynced_nodes_written.clear();
+    for (size_t i = 0; i < run.products.size(); ++i) {
+        multiply(ctx, subctx, run.products[i], inputs, run.residual, run.results[i]);
+        ctx->unsynced_nodes_read.push_back(run.products[i]->src[0]);
+        ctx->unsynced_nodes_written.push_back(run.results[i]);
+    }
+    if (run.residual) {
+        ctx->unsynced_nodes_read.push_back(run.residual);
+    }
 }

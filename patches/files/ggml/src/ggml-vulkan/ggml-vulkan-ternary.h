@@ -3,18 +3,11 @@
 // Products with PTQ1_0 and PQ2_0 weights. Small batches read them as they are. A prompt's matrix is
 // first written as Q2_0, without loss, for whichever kernel the device has for that.
 
-#include "ggml-vulkan-common.h"
+#include "ggml-ternary-run.h"
+#include "ggml-vulkan-recipe.h"
 
-struct vk_pipeline_recipe {
-    vk_pipeline *           pipeline;
-    std::string             name;
-    size_t                  size;
-    const void *            data;
-    uint32_t                parameter_count;
-    uint32_t                push_constant_size;
-    std::array<uint32_t, 3> wg_denoms;
-    std::vector<uint32_t>   constants;
-};
+// values that a workgroup prepares, and so the largest transform that is fused
+constexpr uint32_t GGML_VK_TERNARY_SPAN = 1024;
 
 std::vector<vk_pipeline_recipe> ggml_vk_ternary_pipelines(vk_device & device);
 
@@ -23,4 +16,10 @@ bool ggml_vk_is_ternary(const ggml_tensor * node);
 
 bool ggml_vk_ternary_supports(const ggml_tensor * node);
 
+// whether a batch of this width reads the weights as they are
+bool ggml_vk_ternary_is_narrow(int64_t columns);
+
 void ggml_vk_ternary_mul_mat(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst);
+
+// A narrow run, after a barrier: one dispatch for the input, then one for each product.
+void ggml_vk_ternary_run(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_ternary_run & run);

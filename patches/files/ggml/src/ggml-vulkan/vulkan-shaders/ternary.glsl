@@ -63,13 +63,16 @@ uint place(uint n, uint j) { return 4*j + n; }
 
 #endif
 
+// What meets a word is two vectors, WORDS apart: five planes of bytes, their scale, and minus their sum.
+// `block` counts through all columns.
+uint input_at(uint block, uint w) { return block*2*WORDS + w; }
+
+#ifndef OWN_PARAMETERS
 layout (push_constant) uniform parameter {
     uint first_block; // of the weights, in their buffer
     uint blocks;      // of a row
     uint rows;
     uint first_column;
-    uint columns;
+    int  first_residual; // negative for none
 } p;
-
-// What meets a word is two vectors, WORDS apart: five planes of bytes, their scale, and minus their sum.
-uint input_at(uint column, uint block, uint w) { return (column*p.blocks + block)*2*WORDS + w; }
+#endif

@@ -17,6 +17,7 @@ layout (local_size_x = THREADS) in;
 
 layout (binding = 1) readonly  buffer Q { uvec4 inputs[]; };
 layout (binding = 2) writeonly buffer D { float results[]; };
+layout (binding = 3) readonly  buffer R { float residual[]; };
 
 shared float parts[ROWS*COLUMNS][THREADS + 1]; // the one more keeps the readers in different banks
 
@@ -46,7 +47,7 @@ void main() {
         uvec4 first[COLUMNS];
         uvec4 rest[COLUMNS];
         [[unroll]] for (uint c = 0; c < COLUMNS; ++c) {
-            const uint at = input_at(p.first_column + c, block, w);
+            const uint at = input_at((p.first_column + c)*p.blocks + block, w);
             first[c] = inputs[at];
             rest[c]  = inputs[at + WORDS];
         }
@@ -77,7 +78,12 @@ void main() {
         [[unroll]] for (uint t = 0; t < THREADS; t += 4) {
             total += vec4(parts[thread][t], parts[thread][t + 1], parts[thread][t + 2], parts[thread][t + 3]);
         }
-        precise const float result = (total.x + total.y) + (total.z + total.w);
-        results[(p.first_column + thread/ROWS)*p.rows + row] = result;
+        const uint at = (p.first_column + thread/ROWS)*p.rows + row;
+
+        precise float result = (total.x + total.y) + (total.z + total.w);
+        if (p.first_residual >= 0) {
+            result += residual[p.first_residual + at];
+        }
+        results[at] = result;
     }
 }

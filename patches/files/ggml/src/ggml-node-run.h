@@ -2,18 +2,17 @@
 
 // A run of consecutive graph nodes that a fusion claims one by one. Views and empty nodes in between are passed over.
 
-#include "common.cuh"
 #include "ggml-impl.h"
 
 #include <algorithm>
 #include <vector>
 
-struct ggml_cuda_node_run {
+struct ggml_node_run {
     const ggml_cgraph * graph;
     int                 first;
     int                 end; // one past the last claimed node
 
-    ggml_cuda_node_run(const ggml_cgraph * graph, int first) : graph(graph), first(first), end(first) {}
+    ggml_node_run(const ggml_cgraph * graph, int first) : graph(graph), first(first), end(first) {}
 
     static const ggml_tensor * storage(const ggml_tensor * t) {
         return t->view_src ? t->view_src : t;
