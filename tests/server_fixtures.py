@@ -20,6 +20,14 @@ def serving(fork):
 
 
 @pytest.fixture
+def llama_config(tmp_path, monkeypatch):
+    """Where llama-server looks for the user's options. No file is there yet."""
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "llama.cpp").mkdir()
+    return tmp_path / "llama.cpp" / "config.ini"
+
+
+@pytest.fixture
 def dead_head(damaged_donor):
     return damaged_donor("blk.4.nextn.eh_proj.weight", lambda data: bytes(len(data)))
 

@@ -2,8 +2,10 @@
 
 import os
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from gguf_graft.errors import InputError
 
@@ -134,3 +136,12 @@ class Arguments:
         """Whether the model is told to reach beyond the length that it was trained to."""
         overrides = (each.words for each in self.options if each.name == "--override-kv")
         return self.has(*_STRETCHING) or any("context_length" in " ".join(o) for o in overrides)
+
+
+def config_files() -> list[Path]:
+    """Those that llama-server takes further options from, before its variables and arguments."""
+    folders = ["/etc", os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config"]
+    if sys.platform == "win32":
+        folders = [os.environ.get(name, "") for name in ("PROGRAMDATA", "APPDATA")]
+    files = (Path(folder, "llama.cpp", "config.ini") for folder in folders if folder)
+    return [file for file in files if os.access(file, os.R_OK)]

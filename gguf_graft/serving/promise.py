@@ -5,6 +5,7 @@ import os
 from gguf_graft.engine.backends import backend_named
 from gguf_graft.engine.backends.vulkan import VULKAN
 from gguf_graft.engine.builds import Build
+from gguf_graft.serving.arguments import config_files
 from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
 
 # For each of llama-server's lookup drafters, the option that limits its drafts, and its default.
@@ -16,6 +17,10 @@ _LOOKUPS = {
 }
 _CACHED = "what was cached"
 _DRAFTS = "the drafts"
+_CONFIGURED = (
+    "llama-server also takes options from {}. graft does not check whether they keep replies "
+    "exact, or count the memory that they need"
+)
 _ON_VULKAN = (
     "On Vulkan, drafts and cached prompts changed no reply under a software driver, but that is "
     "unproven on a card. `graft identity` checks yours"
@@ -52,6 +57,7 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
         *((True, f"{option} above {MAX_INVARIANT_DRAFT}", _DRAFTS) for option in _long(settings)),
     ]
     lines = [f"With {how}, a reply may depend on {what}" for holds, how, what in causes if holds]
+    lines += [_CONFIGURED.format(file) for file in config_files()]
     return lines + [_ON_VULKAN] * bool(settings.invariant and is_vulkan)
 
 

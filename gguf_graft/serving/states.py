@@ -7,6 +7,7 @@ from gguf_graft.engine.builds import Build
 from gguf_graft.errors import InputError
 from gguf_graft.host import cache
 from gguf_graft.host.machine import MIB
+from gguf_graft.serving.arguments import config_files
 from gguf_graft.serving.settings import ServeSettings
 
 # These change no state. The sizes follow the free memory, and so differ between runs.
@@ -38,10 +39,13 @@ def state_variables(settings: ServeSettings, build: Build | None) -> dict[str, s
         for item in os.environ.items()
         if item[0].startswith(("GGML_", "LLAMA_ARG_", "LLAMA_NO_"))
     )
+    configured = [file.read_bytes().hex() for file in config_files()]
     return {
         "LLAMA_STATE_DIR": str(folder),
         "LLAMA_STATE_MIB": str(limit // MIB),
-        "LLAMA_STATE_KEY": cache.key(build.identity, arguments, settings.rpc, variables),
+        "LLAMA_STATE_KEY": cache.key(
+            build.identity, arguments, settings.rpc, variables, *configured
+        ),
     }
 
 

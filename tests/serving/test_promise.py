@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gguf_graft import assets
+from gguf_graft.serving.client import Client
 from gguf_graft.serving.promise import voided_by
 from gguf_graft.serving.settings import serve_settings
 
@@ -44,6 +45,15 @@ def test_so_do_the_mode_and_the_environment(monkeypatch):
     monkeypatch.setenv("LLAMA_NO_PROMPT_GRID", "1")
     assert causes() == ["LLAMA_NO_PROMPT_GRID=1", "--context-shift"]
     assert causes("--no-context-shift") == ["LLAMA_NO_PROMPT_GRID=1"]
+
+
+def test_so_does_a_file_that_the_server_takes_options_from(serving, llama_config):
+    assert voided_by(SETTINGS) == []
+    llama_config.write_text("[*]\ntypical = 0.5\n")
+    [line] = voided_by(SETTINGS)
+    assert f"takes options from {llama_config}." in line
+    defaults = Client(serving()).get("/props")["default_generation_settings"]
+    assert defaults["params"]["typical_p"] == 0.5
 
 
 def test_serve_says_so(fork, command):

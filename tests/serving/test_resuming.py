@@ -221,12 +221,17 @@ def test_a_folder_that_others_can_read_is_refused(fork, keeping, tmp_path):
         pass
 
 
-def test_the_key_follows_the_arguments_that_change_a_state(fork):
+def test_the_key_follows_the_arguments_that_change_a_state(fork, llama_config):
     def key(*arguments):
         settings = replace(settings_of(DONOR, *arguments), keep_bytes=MIB)
         return state_variables(settings, fork)["LLAMA_STATE_KEY"]
 
     assert key() == key("--cache-ram", "99", "--port", "1") != key("--rope-scale", "2")
+    keys = {key()}
+    for scale in (2, 4):
+        llama_config.write_text(f"[*]\nrope-scale = {scale}\n")
+        keys.add(key())
+    assert len(keys) == 3
 
 
 def test_serve_keeps_conversations_only_when_asked_also_in_what_it_prints(fork, command, tmp_path):
