@@ -4,7 +4,7 @@ import difflib
 import json
 import re
 import subprocess
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,26 @@ from typing import Any
 from gguf_graft.engine.backends import vulkan
 from gguf_graft.errors import BuildError, InputError
 from gguf_graft.host import cache
-from gguf_graft.host.programs import Command, child, find_program, outside_git, telling_line
+from gguf_graft.host.programs import (
+    Command,
+    capture,
+    child,
+    find_program,
+    outside_git,
+    telling_line,
+)
 from gguf_graft.progress import Observer
 
-_STEP = re.compile(r"\[(\d+)/(\d+)\] ")
+_STEP = re.compile(r"\[\d+/\d+\] (.*)")
 _KILLED = re.compile(r"Killed|code=137|signal 9\b|out of memory|Cannot allocate memory")
 _PUBLISHED = {"EXECUTABLE", "SHARED_LIBRARY", "MODULE_LIBRARY"}
+
+
+def _weight(step: str) -> int:
+    """Its usual time, in half seconds on a fast core. A count would mislead about the time left."""
+    if "CUDA object" in step:
+        return 48
+    return 8 if " object " in step and ".comp." not in step else 1  # a shader, or a link
 
 
 @dataclass(frozen=True)
@@ -95,7 +109,15 @@ class WorkTree:
 
     def compile(self, targets: Iterable[str], jobs: int) -> None:
         self.observer.progress("Compiling")
-        ok, output = self._run([find_program("ninja"), "-C", self.build, f"-j{jobs}", *targets])
+        ninja: Command = [find_program("ninja"), "-C", self.build, f"-j{jobs}", *targets]
+        done, total = 0, self._work_left(ninja)
+
+        def advance(step: str) -> None:
+            nonlocal done
+            done += _weight(step)
+            self.observer.progress("Compiling (%)", 100 * done // max(done, total), 100)
+
+        ok, output = self._run(ninja, advance)
         if ok:
             return
         if _KILLED.search(output):
@@ -120,8 +142,16 @@ class WorkTree:
         model = read(index["reply"]["codemodel-v2"]["jsonFile"])["configurations"][0]
         return {target["name"]: read(target["jsonFile"]) for target in model["targets"]}
 
-    def _run(self, command: Command) -> tuple[bool, str]:
-        """Log everything, report ninja's steps as progress, and return the other lines."""
+    def _work_left(self, ninja: Command) -> int:
+        # Under the file's own name, a dry run would stop at the step that may write it anew.
+        (self.build / "dry.ninja").write_text("include build.ninja\n")
+        _, output = capture([*ninja, "-n", "-f", "dry.ninja"])
+        return sum(map(_weight, output.splitlines()[1:]))  # the first names the folder
+
+    def _run(
+        self, command: Command, on_step: Callable[[str], None] = lambda _: None
+    ) -> tuple[bool, str]:
+        """Log everything, pass on ninja's steps, and return the other lines."""
         # With paths relative to the cache folder, ccache shares objects between work trees.
         env = outside_git(self.source) | {
             "CCACHE_BASEDIR": str(cache.home()),
@@ -137,7 +167,7 @@ class WorkTree:
                 log.write(raw)
                 line = raw.decode(errors="replace")
                 if step := _STEP.match(line):
-                    self.observer.progress("Compiling", int(step[1]), int(step[2]))
+                    on_step(step[1])
                 elif " -o " not in line:  # the echo of a failed command
                     messages.append(line)
             return process.wait() == 0, "".join(messages)

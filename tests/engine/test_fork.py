@@ -13,6 +13,7 @@ from gguf_graft.engine.patches import patched_key, read_series
 from gguf_graft.engine.sources import read_pin
 from gguf_graft.errors import BuildError
 from gguf_graft.host import machine
+from gguf_graft.progress import Observer
 
 
 def series(folder: Path, body: str, *, was: str = "return 1;") -> Path:
@@ -51,6 +52,19 @@ def test_a_changed_patch_recompiles_only_what_it_touches(build, home, tmp_path):
     shutil.rmtree(home / "work")
     assert build("--patches", series(tmp_path / "p", "return 2;")).json == first
     assert not (home / "work").exists()
+
+
+def test_progress_counts_the_work_that_is_left_and_not_its_steps(project, home, tmp_path):
+    def shares(body):
+        seen, observer = [], Observer()
+        observer.progress = lambda label, done=0, total=None: seen.append((label, done, total))
+        patches = series(tmp_path / "p", body)
+        fork.build_fork(cpu=True, source=str(project), patches=patches, jobs=1, observer=observer)
+        return [done for label, done, total in seen if label.startswith("Compiling") and total]
+
+    first, resumed = shares("return 2;"), shares("return 3;")
+    assert first == sorted(first) and first[-1] == resumed[-1] == 100
+    assert resumed[0] > 2 * 100 / len(resumed)  # one object, and then only links
 
 
 def test_a_build_runs_after_a_move_with_the_cache_gone(build, home, tmp_path):
