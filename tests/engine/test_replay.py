@@ -200,8 +200,8 @@ def main(model, gpu_layers="-1"):
 
 
 @cache
-def outcome(fork_dir, model):
-    return json.loads(run_module(open_build(fork_dir), "tests.engine.test_replay", model))
+def outcome(fork_dir, *arguments):
+    return json.loads(run_module(open_build(fork_dir), "tests.engine.test_replay", *arguments))
 
 
 def test_a_rollback_from_any_width_gives_the_plain_state(lab):

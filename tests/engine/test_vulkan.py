@@ -102,8 +102,9 @@ def test_the_delta_net_step(lab):
 
 
 @really
-def test_a_replay_gives_the_plain_state(lab):
-    found = outcome(lab.fork.bin_dir, lab.sapling("PTQ1_0"))
+@pytest.mark.parametrize("layers", [-1, 3])
+def test_a_replay_gives_the_plain_state(lab, layers):
+    found = outcome(lab.fork.bin_dir, lab.sapling("PTQ1_0"), layers)
     widths, orders = found["widths"], found["orders"]
     assert (widths["states"], widths["logits"], orders["states"]) == (0, 0, 0)
     assert widths["before the rollback"] == widths["rollbacks"] > 10 and orders["compared"] > 200

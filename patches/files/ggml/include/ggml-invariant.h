@@ -19,6 +19,10 @@ static inline bool ggml_invariant_width(int64_t n_tokens) {
     return n_tokens <= GGML_INVARIANT_MAX_BATCH && ggml_batch_invariant();
 }
 
+// Whether it covers this operation's batch, which a card must then not borrow from the host. An operation on heads
+// counts as wide at every width if it has more heads than the mode has tokens.
+GGML_API bool ggml_invariant_op(const struct ggml_tensor * op);
+
 #ifdef __cplusplus
 }
 #endif
