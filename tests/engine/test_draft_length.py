@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from ctypes import c_double
 from dataclasses import dataclass
+from functools import cache
 
 import pytest
 
@@ -46,6 +47,7 @@ void choose() { policy->choose(seqs); }
 int chosen(int s) { return seqs[s].n_draft; }
 int from_lookup(int s) { return seqs[s].from_lookup; }
 void verified(double time) { policy->verified(time); }
+void finished(double time) { policy->finished(time); }
 void learn_head(int s, int i, double p, int ok) {
     policy->learn_head(s, i, seqs[s].n_match, p, ok);
 }
@@ -62,13 +64,13 @@ int predict(int * out, int n) {
 }
 """
 
-# By this clock a batch of any width takes the model a millisecond, and a drafter far less.
-# Each reading adds up to JITTER microseconds.
+# By this clock a batch of any width takes the model a millisecond, and a drafter DRAFTER
+# microseconds. The host then takes HOST to get at the logits, and each reading adds up to JITTER.
 CLOCK = """
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
-static _Thread_local uint64_t now, noise;
+static _Thread_local uint64_t now, noise, owed;
 int64_t ggml_time_us(void) {
     noise = noise * 6364136223846793005u + 1442695040888963407u;
     return now += 1 + (noise >> 33) % JITTER;
@@ -76,8 +78,14 @@ int64_t ggml_time_us(void) {
 int llama_process(void * context, int type, void * batch) {
     static void * model;
     model = model ? model : context;
-    now += context == model ? 1000 : 50;
+    now += context == model ? 1000 : DRAFTER;
+    owed = context == model ? HOST : owed;
     return ((int (*)(void *, int, void *)) dlsym(RTLD_NEXT, "llama_process"))(context, type, batch);
+}
+float * llama_get_logits_ith(void * context, int i) {
+    now += owed;
+    owed = 0;
+    return ((float * (*)(void *, int)) dlsym(RTLD_NEXT, "llama_get_logits_ith"))(context, i);
 }
 """
 
@@ -104,9 +112,10 @@ class Machine:
     token: float
     build: float
     noise: float
+    host: float = 0.01
 
     def cost(self, drafts, width):
-        return self.draft * drafts + 1 + self.token * (width - 1)
+        return self.draft * drafts + 1 + self.token * (width - 1) + self.host
 
     def best_fixed(self, acceptance):
         return max(sum(acceptance**i for i in range(n + 1)) / self.cost(n, n + 1) for n in range(8))
@@ -115,6 +124,7 @@ class Machine:
 MACHINES = {
     "large card": Machine(draft=0.07, token=0.05, build=1, noise=0.02),
     "small card": Machine(draft=0.05, token=0.03, build=0.3, noise=0.02),
+    "small model": Machine(draft=0.3, token=0.02, build=1, noise=0.02, host=1),
     "processor": Machine(draft=0.15, token=0.35, build=0.05, noise=0.15),
 }
 on_each_machine = pytest.mark.parametrize("machine", MACHINES.values(), ids=MACHINES)
@@ -155,9 +165,10 @@ class Simulation:
             policy.choose()
             width = sum(1 + policy.chosen(slot) for slot in slots)
             self.widest = max(self.widest, width)
-            cost, time = self.clock(width, self.machine.cost(0, width))
-            spent += cost
+            cost, time = self.clock(width, self.machine.cost(0, width) - self.machine.host)
+            spent += cost + self.machine.host
             policy.verified(time)
+            policy.finished(c_double(5000 * self.machine.host))
             for slot in slots:
                 self.advance(slot, rights[slot], claims[slot], copying)
         return (self.depth - start) / spent
@@ -245,13 +256,17 @@ ERRATIC = 2000
 @pytest.fixture(scope="module")
 def serve(fork, tmp_path_factory):
     folder = tmp_path_factory.mktemp("clocks")
-    clocks = {n: compiled(folder / f"{n}.so", CLOCK, "c", f"-DJITTER={n}") for n in (1, ERRATIC)}
+
+    @cache
+    def clock(jitter, drafter, host):
+        times = f"-DJITTER={jitter}", f"-DDRAFTER={drafter}", f"-DHOST={host}"
+        return compiled(folder / f"{jitter}-{drafter}-{host}.so", CLOCK, "c", *times)
 
     @contextmanager
-    def start(*arguments, jitter=1, ctx=256, **choices):
+    def start(*arguments, jitter=1, drafter=50, host=0, ctx=256, **choices):
         settings = serve_settings(assets.SAPLING_DONOR, ctx=ctx, server_args=arguments, **choices)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("LD_PRELOAD", str(clocks[jitter]))
+            patch.setenv("LD_PRELOAD", str(clock(jitter, drafter, host)))
             with start_server(settings, fork) as server:
                 yield server
 
@@ -299,6 +314,17 @@ def test_lookup_needs_no_head_and_stops_where_plain_decoding_does(serve, plain):
         assert reply["timings"]["draft_n_accepted"] > 48
         assert rows(reply) == rows(plain["greedy"])
         assert two_turns(server, reply["content"]) == plain["turns"]
+
+
+def test_a_dear_draft_pays_only_where_the_host_is_slow(serve):
+    def accepted(host):
+        arguments = AUTO, "--spec-lookup-n-max", "0"
+        choices = {"draft": 3, "draft_model": assets.SAPLING_TRUNK, "drafter": 4000, "host": host}
+        with serve(*arguments, **choices) as server:
+            return complete(server, GREEDY)["timings"].get("draft_n_accepted", 0)
+
+    assert accepted(host=0) < 16
+    assert accepted(host=100_000) > 48
 
 
 def first_drafts(server):

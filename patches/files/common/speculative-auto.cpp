@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <random>
+#include <utility>
 
 using policy_t = common_speculative_policy;
 
@@ -62,6 +63,7 @@ struct common_speculative_auto::impl {
 
     int32_t n_batch_timed = 0; // the size of the batch that is being timed, 0 if none is
     int64_t t_batch_start = 0;
+    int64_t t_batch_end   = 0; // 0 unless the last batch was timed
 
     impl(common_speculative * spec, int n_seq, size_t n_ctx, const policy_t::limits & lim) :
         spec(spec),
@@ -184,8 +186,14 @@ void common_speculative_auto::draft(bool has_replay) {
 
     self.n_batch_timed = 0;
 
+    const int64_t t_batch_end = std::exchange(self.t_batch_end, 0);
+
     if (self.round.empty() || has_replay) {
         return;
+    }
+
+    if (t_batch_end > 0) {
+        self.policy.finished(ggml_time_us() - t_batch_end);
     }
 
     const int n_head = self.n_head_asked > 0 ? self.n_head_asked : self.policy.plan(self.round);
@@ -227,8 +235,12 @@ void common_speculative_auto::draft(bool has_replay) {
 }
 
 void common_speculative_auto::decoded(int32_t n_tokens) {
+    pimpl->t_batch_end = 0;
+
     if (n_tokens == pimpl->n_batch_timed) {
-        const int64_t t_us = ggml_time_us() - pimpl->t_batch_start;
+        pimpl->t_batch_end = ggml_time_us();
+
+        const int64_t t_us = pimpl->t_batch_end - pimpl->t_batch_start;
 
         LOG_DBG("%s: verified %d tokens in %d us\n", __func__, n_tokens, (int) t_us);
 

@@ -53,6 +53,10 @@ double common_speculative_costs::guess(const shape & s) const {
         }
     }
 
+    if (s.stage == HOST) {
+        return nearest ? nearest->cost : 0.0;
+    }
+
     if (s.stage == DRAFT) {
         return nearest ? nearest->cost * std::pow((double) s.n_tokens / nearest->key.n_tokens, 0.8)
                        : 0.1 * s.n_tokens * guess({ VERIFY, s.n_seq, 1 });

@@ -1,6 +1,6 @@
 #pragma once
 
-// Learns how long drafting and verifying take, for each shape of batch.
+// Learns how long drafting and verifying take, for each shape of batch, and how long the host takes between rounds.
 //
 // Times are kept relative to a pace that follows whichever shape is in use, so a growing context or a busy machine
 // does not make the idle shapes look cheap. A shape's cost is the lower quartile of its last times, which leaves out
@@ -12,7 +12,7 @@
 
 class common_speculative_costs {
 public:
-    enum stage_t { DRAFT, VERIFY };
+    enum stage_t { DRAFT, VERIFY, HOST };
 
     struct shape {
         stage_t stage;

@@ -83,10 +83,11 @@ common_speculative_policy::option common_speculative_policy::evaluate(int n_head
     result.batch   = { costs_t::VERIFY, n_seq, n_longest + 1, n_shortest < n_longest };
 
     if (costs.ready() && n_longest == n_draft && (n_draft == 0 || n_total <= lim.n_batch)) {
-        const auto cost = costs.get(result.batch);
+        const auto   cost = costs.get(result.batch);
+        const double host = costs.get({ costs_t::HOST, n_seq, 1 }).likely;
 
         result.n_tokens = n_tokens;
-        result.cost     = { cost.likely * (2.0 - no_replay), cost.least * (2.0 - no_replay) };
+        result.cost     = { (cost.likely + host) * (2.0 - no_replay), (cost.least + host) * (2.0 - no_replay) };
     }
 
     return result;
@@ -248,6 +249,10 @@ void common_speculative_policy::choose(std::vector<sequence> & seqs) {
 
 void common_speculative_policy::verified(double time) {
     costs.record(planned.batch, time);
+}
+
+void common_speculative_policy::finished(double time) {
+    costs.record({ costs_t::HOST, planned.batch.n_seq, 1 }, time);
 }
 
 void common_speculative_policy::begin(int seq) {

@@ -2,8 +2,8 @@
 
 // Chooses each round's drafts so as to get the most tokens in a given time. It knows no model and reads no clock.
 //
-// A round calls plan(), lets the head draft, and calls drafted(), choose() and verified(). All sequences of a round
-// get drafts of one length where they can, from a short list, so that few graphs serve all rounds.
+// A round calls plan(), lets the head draft, and calls drafted(), choose(), verified() and finished(). All sequences
+// of a round get drafts of one length where they can, from a short list, so that few graphs serve all rounds.
 
 #include "speculative-costs.h"
 #include "speculative-odds.h"
@@ -47,6 +47,9 @@ public:
 
     // leave this out if the batch held anything else
     void verified(double time);
+
+    // The time from then until the next round, if that follows at once. Every round pays it, so it favours longer drafts.
+    void finished(double time);
 
     void begin(int seq);
     void learn_head(int seq, int pos, int n_match, float p, bool right);
