@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -21,3 +23,17 @@ def lab(fork, stock_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     yield Lab(fork, stock_server, folder)
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def linked(fork, tmp_path):
+    """Compile one of this folder's C++ programs against the fork's ggml."""
+
+    def link(name):
+        ggml, program = fork.source_dir / "ggml", tmp_path / name
+        command = ["c++", Path(__file__).with_name(f"{name}.cpp"), "-o", program]
+        command += [f"-I{ggml / 'include'}", f"-I{ggml / 'src'}", f"-L{fork.bin_dir}"]
+        subprocess.run([*command, "-lggml-base", "-lggml-cpu"], check=True)
+        return program
+
+    return link

@@ -1,7 +1,6 @@
 """A back end is one class: nothing else needs to know of it."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -51,10 +50,7 @@ def test_a_third_back_end_is_built_sized_and_examined(abacus, command, project):
     assert "all there" in command("doctor").out
 
 
-def test_only_back_ends_with_kernels_are_given_ternary_weights(fork, tmp_path):
-    ggml, program = fork.source_dir / "ggml", tmp_path / "declining"
-    command = ["c++", Path(__file__).with_name("declining.cpp"), "-o", program]
-    command += [f"-I{ggml / 'include'}", f"-I{ggml / 'src'}", f"-L{fork.bin_dir}", "-lggml-base"]
-    subprocess.run(command, check=True)
+def test_only_back_ends_with_kernels_are_given_ternary_weights(fork, linked):
+    program = linked("declining")
     for name, agreed in {"MTL": b"100", "SYCL": b"100", "Vulkan": b"111"}.items():
         assert subprocess.check_output([program, name], env=fork.environment()) == agreed

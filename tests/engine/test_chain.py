@@ -1,6 +1,7 @@
 """A head drafts in one graph what it drafts step by step, and a context keeps its graphs."""
 
 import re
+import subprocess
 from contextlib import contextmanager
 
 import pytest
@@ -119,3 +120,7 @@ def test_batches_of_changing_width_reuse_their_graphs(fork, tmp_path, monkeypatc
     widths = re.findall(r"accepted \d+/(\d+) draft tokens", log)
     assert len(set(widths)) > 1
     assert int(re.findall(r"graphs reused = +(\d+)", log)[-1]) > 85
+
+
+def test_a_kept_graph_is_dropped_when_its_buffer_grows(fork, linked):
+    assert subprocess.check_output([linked("plans")], env=fork.environment()) == b"10"

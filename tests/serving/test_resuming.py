@@ -260,3 +260,14 @@ def test_a_sliding_window_that_has_gone_round_changes_nothing(fork, tmp_path):
     opening, resumed, fresh = found[:3]
     assert (resumed[0], resumed[1] > 0) == (fresh[0], True)
     assert found[3:] == [opening, resumed, fresh]
+
+
+def test_a_sliding_window_is_resumed_from_a_checkpoint_on_a_cut(fork, tmp_path):
+    model = FAMILIES["gemma3"]().write(tmp_path / "model.gguf")
+    settings = settings_of(model, "--override-kv", "gemma3.context_length=int:2048", draft=0)
+    request = {"prompt": [3 + token % 300 for token in made_up_prompt(330)], "n_probs": 3}
+    request |= {"n_predict": 300, "seed": 1, "grammar": "root ::= [a-z ]{1999}"}
+    with start_server(settings, fork) as server:  # the first reply overwrites the whole ring
+        first, again = (server.client.post("/completion", request) for _ in range(2))
+    assert again["timings"]["cache_n"] == 5 * BATCH
+    assert again["completion_probabilities"] == first["completion_probabilities"]

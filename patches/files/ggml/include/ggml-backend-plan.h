@@ -22,6 +22,9 @@ GGML_API bool ggml_backend_sched_plan_restore(ggml_backend_sched_t sched, ggml_b
 
 GGML_API void ggml_backend_sched_plan_free(ggml_backend_sched_plan_t plan);
 
+// how often the allocator has replaced a buffer, which leaves the tensors of earlier graphs dangling
+GGML_API uint64_t ggml_gallocr_n_moves(ggml_gallocr_t galloc);
+
 #ifdef __cplusplus
 }
 #endif
