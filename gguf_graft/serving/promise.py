@@ -5,6 +5,7 @@ import os
 from gguf_graft.engine.backends import backend_named
 from gguf_graft.engine.backends.vulkan import VULKAN
 from gguf_graft.engine.builds import Build
+from gguf_graft.format.architectures import known_of
 from gguf_graft.serving.arguments import config_files
 from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
 
@@ -44,6 +45,7 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
         (not settings.invariant, "--no-invariant", f"{_DRAFTS} and on {_CACHED}"),
         (settings.invariant and is_other, "this build", f"{_DRAFTS} and on {_CACHED}"),
         (not are_apart, f"--parallel {slots}", "the requests that are served beside it"),
+        (not known_of(settings.architecture).forgets, settings.architecture, _CACHED),
         (own.reuses_chunks, "--cache-reuse", _CACHED),
         (os.environ.get("LLAMA_NO_PROMPT_GRID") == "1", "LLAMA_NO_PROMPT_GRID=1", _CACHED),
         (own.switch("--context-shift"), "--context-shift", "the context's size, once that is full"),

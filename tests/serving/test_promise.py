@@ -47,6 +47,11 @@ def test_so_do_the_mode_and_the_environment(monkeypatch):
     assert causes("--no-context-shift") == ["LLAMA_NO_PROMPT_GRID=1"]
 
 
+def test_so_does_an_architecture_that_upstream_resumes_wrongly():
+    assert causes(architecture="qwen4exp") == ["qwen4exp"]
+    assert causes(architecture="one that graft does not know") == []
+
+
 def test_so_does_a_file_that_the_server_takes_options_from(serving, llama_config):
     assert voided_by(SETTINGS) == []
     llama_config.write_text("[*]\ntypical = 0.5\n")
