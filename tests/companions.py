@@ -86,3 +86,21 @@ def projector(width: int) -> Spec:
         keys | {f"clip.vision.{name}": value for name, value in vision.items()},
         {f"{name}.weight": dims for name, dims in tensors.items()},
     )
+
+
+def qwen_projector(width: int) -> Spec:
+    """The same in Qwen's kind, as Bonsai's is: an image's tokens share their positions."""
+    plain, inner = projector(width), 64
+    keys = {"clip.projector_type": "qwen3vl_merger", "clip.vision.patch_size": 16}
+    weights = {
+        "v.patch_embd": (inner, 3, 16, 16),
+        "v.blk.0.attn_qkv": (3 * inner, inner),
+        "mm.0": (inner, 4 * inner),
+        "mm.2": (width, inner),
+    }
+    dropped = ("mm.", "v.blk.0.attn_q", "v.blk.0.attn_k", "v.blk.0.attn_v")
+    tensors = {name: dims for name, dims in plain.tensors.items() if not name.startswith(dropped)}
+    tensors["v.patch_embd.weight.1"] = weights["v.patch_embd"]
+    for name, dims in weights.items():
+        tensors |= {f"{name}.weight": dims, f"{name}.bias": dims[:1]}
+    return Spec("clip", {**plain.keys, **keys}, tensors)

@@ -1,6 +1,6 @@
 """Send a server an agent's kind of traffic: each reply must be that of a cold, lone request.
 
-    python -m tools.fuzz_traffic MODEL [--requests N] [--seed N] [--server PATH] [-- ARGS]
+    python -m tools.fuzz_traffic MODEL [OPTIONS] [-- ARGS]
 
 More clients than there are slots share a small context. They go on with their conversations, edit
 them, ask again and hang up, with all kinds of sampling, and the server is restarted halfway. Then
@@ -22,8 +22,10 @@ from typing import Any
 
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.engine.fork import build_fork
+from gguf_graft.measure.checks.recall import square
 from gguf_graft.measure.completions import PATH, user
 from gguf_graft.serving.client import Client, ServerRefusal
+from gguf_graft.serving.promise import keeps_apart
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.serving.tunings import untuned
@@ -57,7 +59,7 @@ OPTIONS: list[dict[str, Any]] = [
     {"n": 2},
 ]
 
-Request = dict[str, Any]
+Request = Message = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -83,15 +85,20 @@ def ask(client: Client, request: Request) -> Exchange:
 
 
 class Agent:
-    def __init__(self, seed: str) -> None:
-        self.random = random.Random(seed)
-        self.talks: list[list[dict[str, str]]] = [[], []]
+    def __init__(self, seed: str, sees: bool) -> None:
+        self.random, self.sees = random.Random(seed), sees
+        self.talks: list[list[Message]] = [[], []]
 
-    def question(self) -> dict[str, str]:
-        code = "".join(self.random.sample(CODE, self.random.randint(1, 5)))
-        return user(self.random.choice([*QUESTIONS, f"Repeat this exactly:\n{code}", code]))
+    def question(self) -> Message:
+        rng = self.random
+        code = "".join(rng.sample(CODE, rng.randint(1, 5)))
+        text = rng.choice([*QUESTIONS, f"Repeat this exactly:\n{code}", code])
+        if not self.sees or rng.random() < 0.7:
+            return user(text)
+        image = square(rng.choice((b"\xff\0\0", b"\0\0\xff")), rng.choice((64, 224, 320)))
+        return user(rng.sample([{"type": "text", "text": text}, image], 2))
 
-    def next_request(self, talk: list[dict[str, str]]) -> Request:
+    def next_request(self, talk: list[Message]) -> Request:
         """Goes on with `talk`, edits it, or asks its last question again."""
         rng, move = self.random, self.random.random()
         if not talk:
@@ -133,10 +140,11 @@ class Agent:
 
 
 def traffic(settings: ServeSettings, build: Build, count: int, seed: int) -> list[Exchange]:
-    agents = [Agent(f"{seed} {number}") for number in range(CLIENTS)]
+    agents = [Agent(f"{seed} {number}", bool(settings.mmproj)) for number in range(CLIENTS)]
     exchanges = []
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as pool:
-        settings = untuned(settings.with_slots(SLOTS) if settings.can_share else settings, build)
+        shares = settings.can_share and keeps_apart(build)
+        settings = untuned(settings.with_slots(SLOTS) if shares else settings, build)
         settings = replace(settings, keep_bytes=1 << 28, keep_folder=Path(folder))
         for _ in range(2):
             with start_server(settings, build) as server:
@@ -172,11 +180,13 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("model", type=Path)
     parser.add_argument("--requests", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--mmproj", type=Path, help="a projector, to send images too")
     parser.add_argument("--server", type=Path, help="a build, such as one with sanitizers")
     parser.add_argument("more", nargs="*", metavar="ARGS", help="for llama-server")
     given = parser.parse_intermixed_args(arguments)
     build = open_build(given.server) if given.server else build_fork()
-    settings = serve_settings(given.model, ctx=CTX, server_args=["-ub", "64", *given.more])
+    own = ["-ub", "64", *given.more]
+    settings = serve_settings(given.model, ctx=CTX, mmproj=given.mmproj, server_args=own)
     exchanges = traffic(settings, build, given.requests, given.seed)
     wrong = differences(exchanges, settings, build)
     for exchange, expected in wrong:

@@ -262,12 +262,14 @@ def test_a_sliding_window_that_has_gone_round_changes_nothing(fork, tmp_path):
     assert found[3:] == [opening, resumed, fresh]
 
 
-def test_a_sliding_window_is_resumed_from_a_checkpoint_on_a_cut(fork, tmp_path):
+@pytest.mark.parametrize("more", [(), ("--swa-full",)], ids=["ring", "full"])
+def test_a_sliding_window_comes_back_from_before_a_long_reply(fork, tmp_path, more):
     model = FAMILIES["gemma3"]().write(tmp_path / "model.gguf")
-    settings = settings_of(model, "--override-kv", "gemma3.context_length=int:2048", draft=0)
+    settings = settings_of(model, "--override-kv", "gemma3.context_length=int:2048", *more, draft=0)
     request = {"prompt": [3 + token % 300 for token in made_up_prompt(330)], "n_probs": 3}
     request |= {"n_predict": 300, "seed": 1, "grammar": "root ::= [a-z ]{1999}"}
-    with start_server(settings, fork) as server:  # the first reply overwrites the whole ring
-        first, again = (server.client.post("/completion", request) for _ in range(2))
+    side = {"prompt": [7] * 20, "n_predict": 1}
+    with start_server(settings, fork) as server:
+        first, _, again = (server.client.post("/completion", r) for r in (request, side, request))
     assert again["timings"]["cache_n"] == 5 * BATCH
     assert again["completion_probabilities"] == first["completion_probabilities"]

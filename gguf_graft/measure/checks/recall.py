@@ -82,9 +82,8 @@ def image(chat: Chat) -> str:
     if chat.properties.get("modalities", {}).get("vision") is False:
         raise NotApplicable("the server takes no images")
     for colour, pixel in _COLOURS.items():
-        address = "data:image/png;base64," + base64.b64encode(_png(pixel)).decode()
         parts = [
-            {"type": "image_url", "image_url": {"url": address}},
+            square(pixel),
             {"type": "text", "text": "What colour is this image? Answer in one word."},
         ]
         with if_offered():
@@ -104,7 +103,9 @@ def inventory(lines: int, seed: int) -> str:
     return "".join(f"We keep the {pick(_GOODS)} in the {pick(_PLACES)}.\n" for _ in range(lines))
 
 
-def _png(pixel: bytes, side: int = 224) -> bytes:
+def square(pixel: bytes, side: int = 224) -> dict[str, object]:
+    """An image of one colour, as a part of a message."""
     file = io.BytesIO()
     Image.new("RGB", (side, side), tuple(pixel)).save(file, "PNG")
-    return file.getvalue()
+    address = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    return {"type": "image_url", "image_url": {"url": address}}
