@@ -3,6 +3,7 @@ from dataclasses import replace
 import pytest
 
 from gguf_graft import assets, extract
+from gguf_graft.measure.completions import PATH, user
 from gguf_graft.measure.drafting import sample_drafts
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import serve_settings
@@ -44,6 +45,19 @@ def test_each_kind_is_detected_counted_and_drafts(fork, command, target, tmp_pat
     assert sizes["drafter weights"] == pytest.approx(path.stat().st_size, rel=0.1)
     assert sizes["draft cache"] > 0
     assert ("state snapshots" in sizes) == (kind != "model")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_goes_on_with_a_copy_of_a_long_prompt(fork, target, tmp_path, kind):
+    path = KINDS[kind].write(tmp_path / "drafter.gguf")
+    own = ["-np", "2", "-ub", "64", "--chat-template", "chatml"]
+    own += ["--override-kv", "qwen35.context_length=int:1024"]
+    request = {"messages": [user("ab " * 130)], "max_tokens": 12, "temperature": 0}
+    settings = serve_settings(target, ctx=1024, draft_model=path, server_args=own)
+    with start_server(settings, fork) as server:
+        two, one = (server.client.post(PATH, {**request, "n": n}) for n in (2, 1))
+    assert one["usage"]["prompt_tokens"] > 256  # all of a sliding window's ring
+    assert [choice["message"] for choice in two["choices"]] == 2 * [one["choices"][0]["message"]]
 
 
 @pytest.mark.parametrize("kind", ["sidecar", "model"])
