@@ -12,6 +12,7 @@ from gguf_graft.errors import InputError
 # The other spellings of each option that graft reads.
 _SPELLINGS = {
     "--alias": "-a",
+    "--backend-sampling": "-bs",
     "--batch-size": "-b",
     "--cache-ram": "-cram",
     "--cache-type-k": "-ctk",

@@ -18,6 +18,7 @@ _LOOKUPS = {
 }
 _CACHED = "what was cached"
 _DRAFTS = "the drafts"
+_BESIDE = "the requests that are served beside it"
 _CONFIGURED = (
     "llama-server also takes options from {}. graft does not check whether they keep replies "
     "exact, or count the memory that they need"
@@ -44,7 +45,7 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
     causes = [
         (not settings.invariant, "--no-invariant", f"{_DRAFTS} and on {_CACHED}"),
         (settings.invariant and is_other, "this build", f"{_DRAFTS} and on {_CACHED}"),
-        (not are_apart, f"--parallel {slots}", "the requests that are served beside it"),
+        (not are_apart, f"--parallel {slots}", _BESIDE),
         (not known_of(settings.architecture).forgets, settings.architecture, _CACHED),
         (own.reuses_chunks, "--cache-reuse", _CACHED),
         (os.environ.get("LLAMA_NO_PROMPT_GRID") == "1", "LLAMA_NO_PROMPT_GRID=1", _CACHED),
@@ -55,6 +56,7 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
             "--spec-draft-sampling probabilistic",
             _DRAFTS,
         ),
+        (own.switch("--backend-sampling"), "--backend-sampling", f"{_DRAFTS} and on {_BESIDE}"),
         (own.simulates, "simulated acceptance", _DRAFTS),
         *((True, f"{option} above {MAX_INVARIANT_DRAFT}", _DRAFTS) for option in _long(settings)),
     ]

@@ -28,6 +28,7 @@ def causes(arguments: str = "", **changes) -> list[str]:
         ("--cache_reuse 256 --context-shift", ["--cache-reuse", "--context-shift"]),
         ("-fa off --spec-synth-len 2", ["--flash-attn off", "simulated acceptance"]),
         ("--spec-draft-sampling probabilistic", ["--spec-draft-sampling probabilistic"]),
+        ("-bs", ["--backend-sampling"]),
         ("--spec-draft-n-max 32", ["--spec-draft-n-max above 31"]),
         ("--spec-default", ["--spec-ngram-mod-n-max above 31"]),
         ("--spec-type draft-mtp,ngram-simple", ["--spec-ngram-simple-size-m above 31"]),
