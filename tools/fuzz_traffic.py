@@ -4,21 +4,24 @@
 
 More clients than there are slots share a small context. They go on with their conversations, edit
 them, ask again and hang up, with all kinds of sampling, and the server is restarted halfway. Then
-each request goes to a server with one slot, no drafts and no cache. Exit 1: a reply differs.
+each request goes to a server with one slot, and no drafts, cache or other shortcut. Exit 1: a reply
+differs, or the server failed it.
 """
 
 import argparse
 import json
+import os
 import random
 import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.engine.fork import build_fork
@@ -31,6 +34,7 @@ from gguf_graft.serving.settings import ServeSettings, serve_settings
 from gguf_graft.serving.tunings import untuned
 
 CLIENTS, SLOTS, CTX = 5, 4, 1024
+NO_SHORTCUTS = {"LLAMA_NO_SHORTLIST": "1", "LLAMA_GRAPH_REUSE_DISABLE": "1"}
 CODE = [f"def step_{i}(items):\n    return sum(items) * {i * 7 % 11}\n" for i in range(12)]
 SYSTEMS = ["You are brief.", "You edit this file.\n" + "".join(CODE[:6])]
 QUESTIONS = ["Why is the sky blue?", "Go on.", "Name three rivers.", "Écris une phrase. 你好 🙂"]
@@ -132,11 +136,8 @@ class Agent:
 
     def hang_up(self, client: Client, request: Request) -> None:
         events = client.stream(PATH, {**request, "stream": True, "return_progress": True})
-        try:
-            with closing(events):
-                list(islice(events, self.random.randint(1, 12)))
-        except ServerRefusal:
-            pass  # the same request follows, and is judged
+        with suppress(ServerRefusal), closing(events):  # the same request follows, and is judged
+            list(islice(events, self.random.randint(1, 12)))
 
 
 def traffic(settings: ServeSettings, build: Build, count: int, seed: int) -> list[Exchange]:
@@ -166,7 +167,10 @@ def first(reply: Any) -> Any:
 def differences(
     exchanges: Sequence[Exchange], settings: ServeSettings, build: Build
 ) -> list[tuple[Exchange, Any]]:
-    with start_server(settings.with_draft(0), build) as server:
+    with (
+        patch.dict(os.environ, NO_SHORTCUTS),
+        start_server(settings.with_draft(0), build) as server,
+    ):
         # The copies of a prompt may not fit where one does.
         judged = [e for e in exchanges if not (e.reply == 400 and "n" in e.request)]
         pairs = [(exchange, alone(server.client, exchange.request)) for exchange in judged]
