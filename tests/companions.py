@@ -89,7 +89,7 @@ def projector(width: int) -> Spec:
 
 
 def qwen_projector(width: int) -> Spec:
-    """The same in Qwen's kind, as Bonsai's is: an image's tokens share their positions."""
+    """The same in Qwen3-VL's kind, where an image's tokens share their positions."""
     plain, inner = projector(width), 64
     keys = {"clip.projector_type": "qwen3vl_merger", "clip.vision.patch_size": 16}
     weights = {

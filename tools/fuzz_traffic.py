@@ -26,7 +26,7 @@ from unittest.mock import patch
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.engine.fork import build_fork
 from gguf_graft.measure.checks.recall import square
-from gguf_graft.measure.completions import PATH, user
+from gguf_graft.measure.completions import PATH, Message, assistant, user
 from gguf_graft.serving.client import Client, ServerRefusal
 from gguf_graft.serving.promise import keeps_apart
 from gguf_graft.serving.server import start_server
@@ -63,7 +63,7 @@ OPTIONS: list[dict[str, Any]] = [
     {"n": 2},
 ]
 
-Request = Message = dict[str, Any]
+Request = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class Agent:
             if isinstance(reply, int):
                 talk.clear()
             else:
-                talk.append({"role": "assistant", "content": reply[0]["message"]["content"] or ""})
+                talk.append(assistant(reply[0]["message"]["content"] or ""))
         return exchanges
 
     def hang_up(self, client: Client, request: Request) -> None:
@@ -142,15 +142,14 @@ class Agent:
 
 def traffic(settings: ServeSettings, build: Build, count: int, seed: int) -> list[Exchange]:
     agents = [Agent(f"{seed} {number}", bool(settings.mmproj)) for number in range(CLIENTS)]
-    exchanges = []
+    exchanges, each = [], max(1, count // (2 * CLIENTS))
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(CLIENTS) as pool:
         shares = settings.can_share and keeps_apart(build)
         settings = untuned(settings.with_slots(SLOTS) if shares else settings, build)
         settings = replace(settings, keep_bytes=1 << 28, keep_folder=Path(folder))
         for _ in range(2):
             with start_server(settings, build) as server:
-                share = max(1, count // (2 * CLIENTS))
-                for job in [pool.submit(agent.work, server.client, share) for agent in agents]:
+                for job in [pool.submit(agent.work, server.client, each) for agent in agents]:
                     exchanges += job.result()
     return exchanges
 
@@ -169,7 +168,7 @@ def differences(
 ) -> list[tuple[Exchange, Any]]:
     with (
         patch.dict(os.environ, NO_SHORTCUTS),
-        start_server(settings.with_draft(0), build) as server,
+        start_server(settings.plain(), build) as server,
     ):
         # The copies of a prompt may not fit where one does.
         judged = [e for e in exchanges if not (e.reply == 400 and "n" in e.request)]

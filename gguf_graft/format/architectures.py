@@ -21,7 +21,7 @@ class Architecture:
     sketched: bool = False  # whether `fit` follows its graph step by step
     long_drafts: bool = False  # whether graft's build checks and undoes 31 tokens exactly, cheaply
     shares_context: bool = False  # whether its slots can, by `llama_kv_pool::suits`
-    forgets: bool = True  # whether a cache that is cut back keeps no trace of what it held
+    resumes_wrongly: bool = False  # whether a cached start is known to change its logits
 
 
 _SHARED_TABLES = Architecture(own_tables=False)
@@ -52,7 +52,7 @@ ARCHITECTURES = {
     "qwen35moe": Architecture(long_drafts=True, shares_context=True),
     "qwen3moe": _SHARED_LAYOUT,
     "qwen3next": Architecture(),
-    "qwen4exp": replace(_SHARED_TABLES, forgets=False),
+    "qwen4exp": replace(_SHARED_TABLES, resumes_wrongly=True),
     "step35": _SEVERAL_BLOCKS,
     "xing4_0": Architecture(),
 }

@@ -46,7 +46,7 @@ def voided_by(settings: ServeSettings, build: Build | None = None) -> list[str]:
         (not settings.invariant, "--no-invariant", f"{_DRAFTS} and on {_CACHED}"),
         (settings.invariant and is_other, "this build", f"{_DRAFTS} and on {_CACHED}"),
         (not are_apart, f"--parallel {slots}", _BESIDE),
-        (not known_of(settings.architecture).forgets, settings.architecture, _CACHED),
+        (known_of(settings.architecture).resumes_wrongly, settings.architecture, _CACHED),
         (own.reuses_chunks, "--cache-reuse", _CACHED),
         (os.environ.get("LLAMA_NO_PROMPT_GRID") == "1", "LLAMA_NO_PROMPT_GRID=1", _CACHED),
         (own.switch("--context-shift"), "--context-shift", "the context's size, once that is full"),
