@@ -77,6 +77,7 @@ ON_CPU: dict[str, Section] = {
 }
 ON_VULKAN: dict[str, Section] = {
     "speed": vulkan.speed,
+    "accuracy": vulkan.accuracy,
     "identity": vulkan.identity,
     "operations": operations.measure,
 }

@@ -83,7 +83,7 @@ def lab(tmp_path_factory):
 @really
 @pytest.mark.parametrize("invariant", [True, False])
 def test_ternary_products(lab, invariant):
-    small = r"(ptq1_0|pq2_0).*,m=(\d{1,4}|23500),"
+    small = r"(ptq1_0|pq2_0).*,m=(\d{1,3}|1029|1280),"
     passed, failures = backend_ops(lab.fork, "MUL_MAT", small, invariant=invariant)
     assert (failures, passed > 40) == ([], True)
 

@@ -5,7 +5,7 @@ from functools import partial
 from gguf_graft.measure.probe.speed import Workload, probe
 from gguf_graft.serving.settings import serve_settings
 from tools.engine.lab import Lab, chunked_delta_net
-from tools.engine.logits import logits, mean_kl, relative_error
+from tools.engine.logits import Logits, logits, mean_kl, relative_error
 from tools.record import Report
 from tools.sapling.export import ROTATED
 
@@ -42,17 +42,25 @@ def sapling(lab: Lab, report: Report, tokens: int) -> None:
             )
 
 
+def beside_stock(
+    lab: Lab, report: Report, path: str, tokens: int, width: int
+) -> tuple[Logits, float]:
+    """At the 27B's widths. Returns the logits of the F32 weights, and stock's error."""
+    of = partial(logits, tokens=tokens, width=width)
+    exact = of(lab.stock, lab.exact_slice(), gpu_layers=0)
+    noise = relative_error(exact, of(lab.stock, lab.slice("Q2_0")))
+    report.add(f"27B widths, stock Q2_0, {path}: relative L2 from F32", noise)
+    for kind in ROTATED:
+        error = relative_error(exact, of(lab.fork, lab.slice(kind)))
+        name = f"27B widths, {kind}, {path}: that error, times stock's"
+        report.add(name, error / noise, "<= 1.5")
+    return exact, noise
+
+
 def real_widths(lab: Lab, report: Report, tokens: int) -> None:
     for path, width in PATHS.items():
         of = partial(logits, tokens=tokens, width=width)
-        exact = of(lab.stock, lab.exact_slice(), gpu_layers=0)
-        noise = relative_error(exact, of(lab.stock, lab.slice("Q2_0")))
-        report.add(f"27B widths, stock Q2_0, {path}: relative L2 from F32", noise)
-        for kind in ROTATED:
-            error = relative_error(exact, of(lab.fork, lab.slice(kind)))
-            report.add(
-                f"27B widths, {kind}, {path}: that error, times stock's", error / noise, "<= 1.5"
-            )
+        exact, noise = beside_stock(lab, report, path, tokens, width)
         if path == "prefill" and lab.fork.devices():
             usual = of(lab.fork, lab.slice("PTQ1_0"))
             with chunked_delta_net():

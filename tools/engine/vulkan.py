@@ -3,6 +3,7 @@
 from gguf_graft.measure.bindings.numerics import WIDEST, check_numerics
 from gguf_graft.measure.identity.comparison import check_identity
 from gguf_graft.serving.settings import serve_settings
+from tools.engine.accuracy import beside_stock
 from tools.engine.lab import Lab
 from tools.engine.speed import batch_of_four, bench, compare, contenders
 from tools.record import Report
@@ -15,6 +16,11 @@ def speed(lab: Lab, report: Report) -> None:
 
     settings = serve_settings(lab.full("PTQ1_0"), cache_type="q4_0")
     batch_of_four(report, settings, lab.fork, 48, "<= 1.4")
+
+
+def accuracy(lab: Lab, report: Report) -> None:
+    beside_stock(lab, report, "decode", tokens=32, width=8)
+    beside_stock(lab, report, "prefill", tokens=512, width=512)
 
 
 def identity(lab: Lab, report: Report) -> None:

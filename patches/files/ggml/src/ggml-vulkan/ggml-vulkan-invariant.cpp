@@ -8,14 +8,6 @@ bool steps_evenly(const ggml_backend_vk_context * ctx, std::initializer_list<siz
     return std::all_of(steps.begin(), steps.end(), [&](size_t step) { return step%alignment == 0; });
 }
 
-// some rows of a contiguous tensor, as a matrix
-ggml_tensor rows_of(const ggml_tensor * t, int64_t first, int64_t count) {
-    ggml_tensor rows = ggml_vk_slice(t, 1, first, count);
-    rows.ne[2] = rows.ne[3] = 1;
-    rows.nb[2] = rows.nb[3] = rows.nb[1]*count;
-    return rows;
-}
-
 void mul_mat_vec(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst) {
     ggml_cgraph graph = {};
     graph.n_nodes = 1;
@@ -44,8 +36,8 @@ bool ggml_vk_invariant_mul_mat(ggml_backend_vk_context * ctx, vk_context & subct
         return false;
     }
     for (int64_t first = 0; first < columns; first += STEP) {
-        ggml_tensor some    = rows_of(input, first, std::min(STEP, columns - first));
-        ggml_tensor results = rows_of(dst, first, some.ne[1]);
+        ggml_tensor some    = ggml_vk_rows(input, first, std::min(STEP, columns - first));
+        ggml_tensor results = ggml_vk_rows(dst, first, some.ne[1]);
         results.src[1] = &some;
         mul_mat_vec(ctx, subctx, &results);
         ctx->prealloc_y_last_tensor_used = nullptr; // the next part will have the same address

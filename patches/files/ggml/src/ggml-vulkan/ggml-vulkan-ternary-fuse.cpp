@@ -2,6 +2,8 @@
 
 #include "ggml-vulkan-ternary.h"
 
+#include <utility>
+
 namespace {
 
 constexpr size_t MAX_PRODUCTS = 3;
@@ -32,8 +34,18 @@ bool vk_ternary_run::is_found() {
 
 bool vk_ternary_run::is_taken(const ggml_backend_vk_context * ctx) {
     // Upstream's fusions are off in the invariant mode too, but these do not depend on the batch.
-    if (ctx->device->disable_ternary_fusion || !is_found() || !ggml_vk_ternary_is_narrow(n_cols)) {
+    if (ctx->device->disable_ternary_fusion || !is_found()) {
         return false;
+    }
+    // Only the kernels for cooperative matrices take halves, and none adds a residual.
+    if (!ggml_vk_ternary_is_narrow(n_cols)) {
+        if (!ctx->device->coopmat_support && !ctx->device->coopmat2) {
+            return false;
+        }
+        if (std::exchange(residual, nullptr)) {
+            results  = products;
+            run.end -= 1;
+        }
     }
     // The norm's result is written while its input is read. In a layer that input is the residual, and so is never reused for it.
     return results.back() != normed || !overlap(a.tensor, normed);

@@ -7,8 +7,7 @@ namespace {
 constexpr uint32_t BLOCK = 128, WORDS = 8, INPUT_BYTES = 2*WORDS*16; // of a block
 constexpr uint32_t MAX_COLUMNS   = vk_ternary_pipelines::MAX_COLUMNS;
 constexpr uint32_t MAX_GROUPS    = 32768;
-constexpr size_t   SCRATCH_BYTES = 32 << 20;
-constexpr int64_t  ROW_STEP      = 256; // keeps a part of the result aligned
+constexpr uint32_t WIDEST_TILE   = 256; // of the matrix kernels, which read whole tiles of columns
 
 struct push_constants {
     uint32_t first_block, blocks, rows, first_column;
@@ -25,14 +24,10 @@ struct input_constants {
     float    eps;
     uint32_t keeps_normed, head_groups;
     int32_t  first_sign;
-    uint32_t hadamard;
+    uint32_t hadamard, as_halves;
 };
 
 uint32_t rows_at_once(uint32_t columns) { return columns == 1 ? 2 : 4; }
-
-int64_t scratch_rows(const ggml_tensor * weights) {
-    return SCRATCH_BYTES/ggml_row_size(GGML_TYPE_Q2_0, weights->ne[0])/ROW_STEP*ROW_STEP;
-}
 
 vk_ternary_pipelines & pipelines_of(ggml_backend_vk_context * ctx, const ggml_tensor * weights) {
     return ctx->device->pipelines_ternary[weights->type == GGML_TYPE_PTQ1_0];
@@ -51,7 +46,9 @@ push_constants shape_of(ggml_backend_vk_context * ctx, const ggml_tensor * dst) 
 }
 
 vk_subbuffer room_for_input(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * mm) {
-    const size_t size = ggml_nelements(mm->src[1])/BLOCK*INPUT_BYTES;
+    const int64_t columns = ggml_nrows(mm);
+    const size_t  size    = ggml_vk_ternary_is_narrow(columns) ? columns*mm->src[1]->ne[0]/BLOCK*INPUT_BYTES :
+                                                                 GGML_PAD(columns, WIDEST_TILE)*mm->src[1]->ne[0]*sizeof(ggml_fp16_t);
     if (ctx->prealloc_size_y < size) {
         ctx->prealloc_size_y = size;
         ggml_vk_preallocate_buffers(ctx, subctx);
@@ -64,8 +61,8 @@ struct input_tensors {
     const ggml_tensor * a, * b, * norm_weight, * signs, * normed;
 };
 
-void quantise(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * mm, const input_tensors & t, const input_constants & pc,
-              const vk_subbuffer & inputs) {
+void make_input(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * mm, const input_tensors & t, const input_constants & pc,
+                const vk_subbuffer & inputs) {
     vk_pipeline & pipeline = pipelines_of(ctx, mm->src[0]).input;
 
     const auto of = [&](const ggml_tensor * tensor) { return tensor ? ggml_vk_tensor_subbuffer(ctx, tensor, true) : inputs; };
@@ -122,46 +119,25 @@ void mul_mat_narrow(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_ten
         pc.a          = { first_quad(ctx, values), quads, 0, quads };
         pc.blocks     = values->ne[0]/BLOCK;
         pc.first_sign = -1;
-        quantise(ctx, subctx, dst, { values, nullptr, nullptr, nullptr, nullptr }, pc, inputs);
+        make_input(ctx, subctx, dst, { values, nullptr, nullptr, nullptr, nullptr }, pc, inputs);
     }
     multiply(ctx, subctx, dst, inputs, nullptr, dst);
 }
 
-void mul_mat_wide(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst) {
-    const ggml_tensor * weights  = dst->src[0];
-    vk_pipeline &       pipeline = pipelines_of(ctx, weights).to_q2_0;
+// Upstream's matrix kernels. They take an input's halves from where the last product left them, as `is_staged` claims.
+void mul_mat_wide(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_tensor * mm, bool is_staged) {
+    const ggml_tensor input   = ggml_vk_rows(mm->src[1], 0, ggml_nrows(mm));
+    ggml_tensor       results = ggml_vk_rows(mm, 0, ggml_nrows(mm));
 
-    if (!ctx->ternary_scratch) {
-        ctx->ternary_scratch.reset(ggml_backend_buft_alloc_buffer(&ctx->device->buffer_type, SCRATCH_BYTES));
-        GGML_ASSERT(ctx->ternary_scratch && "out of device memory");
+    if (is_staged) {
+        ctx->prealloc_y_last_pipeline_used = ggml_vk_get_cpy_pipeline(ctx, &input, nullptr, GGML_TYPE_F16).get();
     }
+    ctx->prealloc_y_last_tensor_used = is_staged || ctx->prealloc_y_last_tensor_used == mm->src[1] ? &input : nullptr;
 
-    ggml_tensor part = {};
-    part.type   = GGML_TYPE_Q2_0;
-    part.buffer = ctx->ternary_scratch.get();
-    part.data   = ggml_backend_buffer_get_base(part.buffer);
+    ggml_vk_mul_mat_q_f16(ctx, subctx, mm->src[0], &input, &results, /*disable_split_k =*/ false);
 
-    const int64_t step = scratch_rows(weights);
-    for (int64_t first = 0; first < weights->ne[1]; first += step) {
-        push_constants pc = shape_of(ctx, dst);
-        pc.first_block += first*pc.blocks;
-        pc.rows = std::min(step, weights->ne[1] - first);
-
-        part.ne[0] = weights->ne[0];
-        part.ne[1] = pc.rows;
-        part.ne[2] = part.ne[3] = 1;
-        part.nb[0] = ggml_type_size(part.type);
-        part.nb[1] = ggml_row_size(part.type, part.ne[0]);
-        part.nb[2] = part.nb[3] = part.nb[1]*pc.rows;
-
-        ggml_pipeline_request_descriptor_sets(ctx, pipeline, 1);
-        ggml_vk_sync_buffers(ctx, subctx); // the last product may still be reading the scratch
-        ggml_vk_dispatch_pipeline(ctx, subctx, pipeline,
-            { ggml_vk_tensor_subbuffer(ctx, weights, true), ggml_vk_tensor_subbuffer(ctx, &part) }, pc, { pc.rows*pc.blocks*WORDS, 1, 1 });
-        ggml_vk_sync_buffers(ctx, subctx);
-
-        ggml_tensor results = ggml_vk_slice(dst, 0, first, pc.rows);
-        ggml_vk_mul_mat_q_f16(ctx, subctx, &part, dst->src[1], &results, /*disable_split_k =*/ pc.rows < weights->ne[1]);
+    if (ctx->prealloc_y_last_tensor_used) {
+        ctx->prealloc_y_last_tensor_used = mm->src[1];
     }
 }
 
@@ -173,7 +149,7 @@ std::vector<vk_pipeline_recipe> ggml_vk_ternary_pipelines(vk_device & device) {
         const void * data;
     };
 #define SHADERS(name) { { ternary_##name##_pq2_0_len, ternary_##name##_pq2_0_data }, { ternary_##name##_ptq1_0_len, ternary_##name##_ptq1_0_data } }
-    const shader input[] = SHADERS(input), to_q2_0[] = SHADERS(to_q2_0), plain[] = SHADERS(mul_mat_vec);
+    const shader input[] = SHADERS(input), plain[] = SHADERS(mul_mat_vec);
 
     const shader * mul_mat_vec = plain;
 #if defined(GGML_VULKAN_INTEGER_DOT_GLSLC_SUPPORT)
@@ -192,8 +168,7 @@ std::vector<vk_pipeline_recipe> ggml_vk_ternary_pipelines(vk_device & device) {
                                 pushed, { step, 1, 1 }, std::move(constants) });
         };
         vk_ternary_pipelines & own = device->pipelines_ternary[t];
-        add(own.input,   "ternary_input",   input,   7, sizeof(input_constants), GGML_VK_TERNARY_SPAN, {});
-        add(own.to_q2_0, "ternary_to_q2_0", to_q2_0, 2, sizeof(push_constants),  128,                  {});
+        add(own.input, "ternary_input", input, 7, sizeof(input_constants), GGML_VK_TERNARY_SPAN, {});
         for (uint32_t columns = 1; columns <= MAX_COLUMNS; ++columns) {
             add(own.mul_mat_vec[columns - 1], "ternary_product", mul_mat_vec, 4, sizeof(push_constants), 1, { columns, rows_at_once(columns) });
         }
@@ -210,7 +185,7 @@ bool ggml_vk_ternary_supports(const ggml_tensor * node) {
     const ggml_tensor * input   = node->src[1];
     const ggml_prec     wanted  = ggml_prec_get_src(node, 1);
 
-    return ggml_is_matrix(weights) && ggml_is_contiguous(weights) && scratch_rows(weights) > 0 &&
+    return ggml_is_matrix(weights) && ggml_is_contiguous(weights) &&
            input->type == GGML_TYPE_F32 && ggml_is_contiguous(input) && input->view_offs % (4*sizeof(float)) == 0 &&
            node->type == GGML_TYPE_F32 && ggml_is_contiguous(node) && wanted != GGML_PREC_BF16 && wanted != GGML_PREC_F32;
 }
@@ -220,7 +195,7 @@ bool ggml_vk_ternary_is_narrow(int64_t columns) {
 }
 
 void ggml_vk_ternary_mul_mat(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst) {
-    (ggml_vk_ternary_is_narrow(ggml_nrows(dst)) ? mul_mat_narrow : mul_mat_wide)(ctx, subctx, dst);
+    ggml_vk_ternary_is_narrow(ggml_nrows(dst)) ? mul_mat_narrow(ctx, subctx, dst) : mul_mat_wide(ctx, subctx, dst, false);
 }
 
 void ggml_vk_ternary_run(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_ternary_run & run) {
@@ -228,19 +203,20 @@ void ggml_vk_ternary_run(ggml_backend_vk_context * ctx, vk_context & subctx, con
         return input_constants::operand{ first_quad(ctx, o.tensor), uint32_t(o.run/4), uint32_t(o.run_stride/4), uint32_t(o.col_stride/4) };
     };
     const ggml_tensor * normed = run.results.back() == run.normed ? run.normed : nullptr;
+    const bool          wide   = !ggml_vk_ternary_is_narrow(run.n_cols);
 
     const input_constants pc = {
         of(run.a), of(run.b), uint32_t(run.prologue), run.n_values/BLOCK, first_quad(ctx, run.norm_weight), run.eps, normed != nullptr,
-        uint32_t(run.head_groups), run.signs ? int32_t(first_quad(ctx, run.signs)) : -1, uint32_t(run.hadamard/4),
+        uint32_t(run.head_groups), run.signs ? int32_t(first_quad(ctx, run.signs)) : -1, uint32_t(run.hadamard/4), wide,
     };
     const vk_subbuffer inputs = room_for_input(ctx, subctx, run.products[0]);
-    quantise(ctx, subctx, run.products[0], { run.a.tensor, run.b.tensor, run.norm_weight, run.signs, normed }, pc, inputs);
+    make_input(ctx, subctx, run.products[0], { run.a.tensor, run.b.tensor, run.norm_weight, run.signs, normed }, pc, inputs);
 
     // Only the products follow that barrier, so what reads the norm's result runs beside them.
     ctx->unsynced_nodes_read.clear();
     ctx->unsynced_nodes_written.clear();
     for (size_t i = 0; i < run.products.size(); ++i) {
-        multiply(ctx, subctx, run.products[i], inputs, run.residual, run.results[i]);
+        wide ? mul_mat_wide(ctx, subctx, run.products[i], true) : multiply(ctx, subctx, run.products[i], inputs, run.residual, run.results[i]);
         ctx->unsynced_nodes_read.push_back(run.products[i]->src[0]);
         ctx->unsynced_nodes_written.push_back(run.results[i]);
     }

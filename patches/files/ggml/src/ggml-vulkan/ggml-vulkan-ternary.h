@@ -1,7 +1,7 @@
 #pragma once
 
-// Products with PTQ1_0 and PQ2_0 weights. Small batches read them as they are. A prompt's matrix is
-// first written as Q2_0, without loss, for whichever kernel the device has for that.
+// Products with PTQ1_0 and PQ2_0 weights. Small batches have a shader of their own, and prompts take upstream's
+// matrix kernels, which read these types through mul_mm_ternary.glsl.
 
 #include "ggml-ternary-run.h"
 #include "ggml-vulkan-recipe.h"
@@ -16,10 +16,10 @@ bool ggml_vk_is_ternary(const ggml_tensor * node);
 
 bool ggml_vk_ternary_supports(const ggml_tensor * node);
 
-// whether a batch of this width reads the weights as they are
+// whether a batch of this width is small
 bool ggml_vk_ternary_is_narrow(int64_t columns);
 
 void ggml_vk_ternary_mul_mat(ggml_backend_vk_context * ctx, vk_context & subctx, ggml_tensor * dst);
 
-// A narrow run, after a barrier: one dispatch for the input, then one for each product.
+// A run, after a barrier: one dispatch for the input, then one for each product.
 void ggml_vk_ternary_run(ggml_backend_vk_context * ctx, vk_context & subctx, const ggml_ternary_run & run);

@@ -16,13 +16,7 @@ float scale_of(uint block) { return unpackHalf2x16(weights[7*block + 6]).y; }
 // The last one does not exist, and holds no weights.
 uint word_of(uint block, uint w) { return weights[7*block + min(w, 6)]; }
 
-// A byte is a fraction whose digits in base 3 are the trits. `power` is 3 to the plane's number.
-uint trits(uint word, uint power) {
-    const uint even = ((word      & 0x00FF00FFu)*power & 0x00FF00FFu)*3;
-    const uint odd  = ((word >> 8 & 0x00FF00FFu)*power & 0x00FF00FFu)*3;
-    return (even >> 8 & 0x00030003u) | (odd & 0x03000300u);
-}
-
+// A byte is a fraction whose digits in base 3 are the trits.
 // With q(n) = b*3^n >> 8, trit n of byte b is q(n + 1) - 3 q(n). The products fit in 16 bits.
 void split(uint word, out uint planes[PLANES]) {
     const uint even = word      & 0x00FF00FFu;
@@ -66,13 +60,3 @@ uint place(uint n, uint j) { return 4*j + n; }
 // What meets a word is two vectors, WORDS apart: five planes of bytes, their scale, and minus their sum.
 // `block` counts through all columns.
 uint input_at(uint block, uint w) { return block*2*WORDS + w; }
-
-#ifndef OWN_PARAMETERS
-layout (push_constant) uniform parameter {
-    uint first_block; // of the weights, in their buffer
-    uint blocks;      // of a row
-    uint rows;
-    uint first_column;
-    int  first_residual; // negative for none
-} p;
-#endif

@@ -1,9 +1,8 @@
 #version 450
 
 // Everything between two products: norm or gate, signs, Hadamard transform. It then quantises the columns, and lays
-// them out as the weights' planes are. A thread takes four values.
+// them out as the weights' planes are, or writes them as halves for a matrix kernel. A thread takes four values.
 
-#define OWN_PARAMETERS
 #include "ternary.glsl"
 
 const uint NORM = 1, SWIGLU = 2, SIGMOID = 3, GATED_NORM = 4;
@@ -14,6 +13,7 @@ const uint QUADS   = 32; // of a block
 layout (local_size_x = THREADS) in;
 
 layout (binding = 1) writeonly buffer Q { uvec4 inputs[]; };
+layout (binding = 1) writeonly buffer H { uvec2 halves[]; };
 layout (binding = 2) readonly  buffer A { vec4 a_values[]; };
 layout (binding = 3) readonly  buffer B { vec4 b_values[]; };
 layout (binding = 4) readonly  buffer N { vec4 norm_weight[]; };
@@ -31,6 +31,7 @@ layout (push_constant) uniform parameter {
     uint  head_groups;
     int   first_sign; // negative for none
     uint  hadamard;
+    uint  as_halves;
 } p;
 
 // Each exchange takes the other half, so that one barrier is enough.
@@ -137,7 +138,16 @@ void main() {
     if (p.first_sign >= 0) {
         v *= signs[p.first_sign + quad];
     }
-    publish(p.hadamard != 0 ? transformed(v) : v);
+    if (p.hadamard != 0) {
+        v = transformed(v);
+    }
+    if (p.as_halves != 0) {
+        if (quad == gl_GlobalInvocationID.x) {
+            halves[column*p.blocks*QUADS + quad] = uvec2(packHalf2x16(v.xy), packHalf2x16(v.zw));
+        }
+        return;
+    }
+    publish(v);
 
     const uint own = gl_WorkGroupID.x*(THREADS/QUADS) + thread/WORDS;
     if (thread/WORDS < THREADS/QUADS && own < p.blocks) {

@@ -19,6 +19,14 @@ layout (binding = 1) readonly  buffer Q { uvec4 inputs[]; };
 layout (binding = 2) writeonly buffer D { float results[]; };
 layout (binding = 3) readonly  buffer R { float residual[]; };
 
+layout (push_constant) uniform parameter {
+    uint first_block; // of the weights, in their buffer
+    uint blocks;      // of a row
+    uint rows;
+    uint first_column;
+    int  first_residual; // negative for none
+} p;
+
 shared float parts[ROWS*COLUMNS][THREADS + 1]; // the one more keeps the readers in different banks
 
 int dot4(uint codes, uint x) {
