@@ -53,6 +53,15 @@ void learn_head(int s, int i, double p, int ok) {
 }
 void learn_token(int s, int n_match, int ok) { policy->learn_token(s, n_match, ok); }
 
+double guess_between(double narrower, double wider) {
+    common_speculative_costs costs;
+    for (int i = 0; i < costs.N_MEASURED; ++i) {
+        costs.record({ costs.VERIFY, 4, 3 }, narrower);
+        costs.record({ costs.VERIFY, 4, 5 }, wider);
+    }
+    return costs.get({ costs.VERIFY, 4, 4 }).likely;
+}
+
 void assign(int * text, int n) { lookup.assign({ text, text + n }); }
 void push(int token) { lookup.push(token); }
 int predict(int * out, int n) {
@@ -208,6 +217,11 @@ def test_policy_gets_over_a_slow_start(library):
     run.speed(8, 0.1)
     run.pace = 1
     assert run.speed(400, 0.1) > 0.95
+
+
+def test_a_width_that_was_measured_cold_does_not_hide_its_neighbour(library):
+    library.guess_between.restype = c_double
+    assert 8 < library.guess_between(c_double(8), c_double(13)) < 9
 
 
 def test_policy_verifies_only_what_the_head_is_sure_of(library):

@@ -46,12 +46,13 @@ GRAMMARS = {
 
 @pytest.fixture(scope="module")
 def servers(fork):
-    """One with the shortlist, and one without."""
+    """One with the shortlist, one that also has the tops of the logits, and one with neither."""
     settings = serve_settings(assets.SAPLING_TRUNK, ctx=256, server_args=["-lv", "4"])
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         started = []
-        for off in "01":
+        for off, tops in ("00", "01", "10"):
             patch.setenv("LLAMA_NO_SHORTLIST", off)
+            patch.setenv("LLAMA_LOGIT_TOPS", tops)
             started.append(stack.enter_context(start_server(settings, fork)))
         patch.undo()
         yield started
@@ -67,8 +68,8 @@ def steps(server, options):
 
 
 def assert_same(servers, options):
-    short, whole = (steps(server, options) for server in servers)
-    assert short == whole
+    short, by_tops, whole = (steps(server, options) for server in servers)
+    assert short == by_tops == whole
 
 
 @pytest.mark.parametrize("change", CHANGES)
@@ -109,10 +110,11 @@ def test_a_trigger_word_is_no_pattern(servers, text, triggers):
 
 
 def test_penalties_and_biases_are_served_from_the_shortlist(servers):
-    def uses(server):
-        return server.log.read_bytes().count(b"a shortlist of")
+    def uses(words):
+        return [server.log.read_bytes().count(words) for server in servers]
 
     options = CHANGES["presence"] | CHANGES["dry"] | CHANGES["ties"] | {"top_k": 20}
-    before = uses(servers[0])
+    count = uses(b"a shortlist of")[0] + 1
     assert_same(servers, options)
-    assert (uses(servers[0]), uses(servers[1])) == (before + 1, 0)
+    assert uses(b"a shortlist of")[::2] == [count, 0]
+    assert [found > 0 for found in uses(b"by their tops")] == [False, True, False]

@@ -3,6 +3,7 @@
 #include "log.h"
 
 #include "../src/llama-grammar-mask.h"
+#include "../src/llama-logit-tops.h"
 
 #include <algorithm>
 #include <cmath>
@@ -14,6 +15,10 @@
 #if defined(__SSE2__) || defined(_M_X64)
 #include <emmintrin.h>
 #define SHORTLIST_SSE2
+#endif
+
+#ifdef __ELF__
+#pragma weak llama_get_logit_tops_ith
 #endif
 
 static constexpr int MAX_HEAP_TOP_K = 128; // beyond this, top-k sorts by buckets
@@ -49,6 +54,12 @@ static int rank_of(llama_sampler * chain, const common_params_sampling & params)
     }
 }
 
+const float * common_shortlist_tops(llama_context * ctx, int32_t idx) {
+    const auto get = &llama_get_logit_tops_ith;
+
+    return get ? get(ctx, idx) : nullptr;
+}
+
 int common_shortlist_window(llama_sampler * chain, const common_params_sampling & params) {
     int window = 0;
     for (int i = 0; i < llama_sampler_chain_n(chain); ++i) {
@@ -60,13 +71,15 @@ int common_shortlist_window(llama_sampler * chain, const common_params_sampling 
 
 static constexpr int RUN = 32;
 
-static bool any_above(const float * run, float bar) {
+static void prefetch([[maybe_unused]] const float * run, [[maybe_unused]] uintptr_t ahead) {
 #ifdef SHORTLIST_SSE2
-    // the processor's own prefetching stops at the end of each page
-    constexpr uintptr_t ahead = 4096;
     _mm_prefetch((const char *) ((uintptr_t) run + ahead),      _MM_HINT_T0);
     _mm_prefetch((const char *) ((uintptr_t) run + ahead + 64), _MM_HINT_T0);
+#endif
+}
 
+static bool any_above(const float * run, float bar) {
+#ifdef SHORTLIST_SSE2
     // with a NaN, the maximum is the second operand
     const __m128 bars = _mm_set1_ps(bar);
     __m128       even = bars;
@@ -85,10 +98,12 @@ static bool any_above(const float * run, float bar) {
 #endif
 }
 
-static void collect_above(const float * logits, int begin, int end, float bar, std::vector<llama_token_data> & result) {
-    result.clear();
+// `ahead` is how many bytes on to fetch meanwhile
+static void collect_above(const float * logits, int begin, int end, float bar, uintptr_t ahead, std::vector<llama_token_data> & result) {
     for (int id = begin; id < end; id += RUN) {
         const int count = std::min(RUN, end - id);
+
+        prefetch(logits + id, ahead);
         if (count == RUN && !any_above(logits + id, bar)) {
             continue;
         }
@@ -97,6 +112,27 @@ static void collect_above(const float * logits, int begin, int end, float bar, s
                 result.push_back({ i, logits[i], 0.0f });
             }
         }
+    }
+}
+
+static void collect_above(const float * logits, const float * tops, int begin, int end, float bar, std::vector<llama_token_data> & result) {
+    result.clear();
+    if (!tops) {
+        // the processor's own prefetching stops at the end of each page
+        collect_above(logits, begin, end, bar, 4096, result);
+        return;
+    }
+
+    // all are asked for before the first is read
+    std::vector<llama_token_data> runs;
+    collect_above(tops, begin/LLAMA_LOGIT_RUN, (end + LLAMA_LOGIT_RUN - 1)/LLAMA_LOGIT_RUN, bar, 1024, runs);
+    for (const llama_token_data & run : runs) {
+        for (int i = 0; i < LLAMA_LOGIT_RUN; i += RUN) {
+            prefetch(logits + run.id*LLAMA_LOGIT_RUN + i, 0);
+        }
+    }
+    for (const llama_token_data & run : runs) {
+        collect_above(logits, std::max(begin, run.id*LLAMA_LOGIT_RUN), std::min(end, (run.id + 1)*LLAMA_LOGIT_RUN), bar, 0, result);
     }
 }
 
@@ -141,17 +177,17 @@ void common_shortlist::mark_changed(const common_shortlist_request & request) {
 
 // Appends the tokens from `rank` on that are allowed and among the best `rank` up to them, and all the changed ones.
 // Those never raise the bar, so it is at most what top-k's heap will hold, wherever the chain moves them.
-void common_shortlist::scan(llama_sampler * grammar, const float * logits, int n_vocab, int rank, std::vector<llama_token_data> & result) {
+void common_shortlist::scan(const common_shortlist_request & request, const float * logits, int n_vocab, int rank, std::vector<llama_token_data> & result) {
     constexpr int max_stretch = 16384;
 
     std::priority_queue<float, std::vector<float>, std::greater<float>> best(std::greater<float>(), std::vector<float>(rank, -INFINITY));
 
     // a stretch as long as all before it holds about `rank` tokens above the bar, which the grammar judges together
     for (int begin = 0, end = rank; begin < n_vocab; begin = end, end += std::min({ end, max_stretch, n_vocab - end })) {
-        collect_above(logits, begin, end, best.top(), batch);
-        if (grammar) {
+        collect_above(logits, request.tops, begin, end, best.top(), batch);
+        if (request.grammar) {
             llama_token_data_array array = { batch.data(), batch.size(), -1, false };
-            apply_grammar(grammar, &array);
+            apply_grammar(request.grammar, &array);
         }
         for (const llama_token_data & token : batch) {
             if (token.logit > best.top() && !is_changed(token.id)) {
@@ -201,11 +237,11 @@ bool common_shortlist::select(const common_shortlist_request & request, const fl
         std::for_each(few->begin(), few->end(), add);
     } else {
         mark_changed(request);
-        scan(request.grammar, logits, n_vocab, rank, result);
+        scan(request, logits, n_vocab, rank, result);
     }
 
     if (!has_logged) {
-        COM_TRC("a shortlist of %zu tokens in %d\n", result.size(), n_vocab);
+        COM_TRC("a shortlist of %zu tokens in %d%s\n", result.size(), n_vocab, request.tops ? ", by their tops" : "");
         has_logged = true;
     }
     return true;

@@ -27,7 +27,12 @@ struct common_shortlist_request {
     // what is applied before the chain
     llama_sampler * grammar; // or null
     llama_token     forced;  // the only token that is allowed, or LLAMA_TOKEN_NULL
+
+    const float * tops; // or null
 };
+
+// what llama-logit-tops.h has for this output, if libllama has that
+const float * common_shortlist_tops(llama_context * ctx, int32_t idx);
 
 // how many of the last tokens the penalties of `chain` remember
 int common_shortlist_window(llama_sampler * chain, const common_params_sampling & params);
@@ -43,7 +48,7 @@ public:
 
 private:
     void mark_changed(const common_shortlist_request & request);
-    void scan(llama_sampler * grammar, const float * logits, int n_vocab, int rank, std::vector<llama_token_data> & result);
+    void scan(const common_shortlist_request & request, const float * logits, int n_vocab, int rank, std::vector<llama_token_data> & result);
 
     bool is_changed(llama_token id) const { return changed[id / 64] >> (id % 64) & 1; }
 

@@ -36,35 +36,45 @@ double common_speculative_costs::cheapest_wider(const shape & s) const {
     return cost;
 }
 
-// Scales the nearest measured shape. A guess errs on the cheap side, since only a shape that is used gets measured.
-double common_speculative_costs::guess(const shape & s) const {
-    const entry * nearest = nullptr;
+double common_speculative_costs::scaled(const entry & e, const shape & s) {
+    if (s.stage == HOST) {
+        return e.cost;
+    }
+    if (s.stage == DRAFT) {
+        return e.cost * std::pow((double) s.n_tokens / e.key.n_tokens, 0.8);
+    }
 
-    double distance_min = INFINITY;
+    const double ratio = (double) (s.n_seq * s.n_tokens) / (e.key.n_seq * e.key.n_tokens);
+
+    return e.cost * std::pow(ratio, ratio > 1.0 ? 0.3 : 0.5);
+}
+
+// Scales the nearest measured shape on either side. A guess errs on the cheap side, since only a shape that is used
+// gets measured, and one that was only tried may have been measured cold.
+double common_speculative_costs::guess(const shape & s) const {
+    std::array<double, 2> distances = { INFINITY, INFINITY };
+    std::array<double, 2> guesses   = { INFINITY, INFINITY };
+
     for (const entry & e : entries) {
         if (e.key.stage != s.stage || e.n_times < N_MEASURED) {
             continue;
         }
 
+        const bool   is_wider = e.key.n_tokens > s.n_tokens;
         const double distance = std::abs(std::log((double) s.n_tokens / e.key.n_tokens)) + (s.n_seq != e.key.n_seq) * 4 + (s.ragged != e.key.ragged) * 2;
-        if (distance < distance_min) {
-            distance_min = distance;
-            nearest      = &e;
+
+        if (distance < distances[is_wider]) {
+            distances[is_wider] = distance;
+            guesses  [is_wider] = scaled(e, s);
         }
     }
 
-    if (s.stage == HOST) {
-        return nearest ? nearest->cost : 0.0;
+    if (std::isinf(distances[0]) && std::isinf(distances[1])) {
+        return s.stage == HOST ? 0.0 : 0.1 * s.n_tokens * guess({ VERIFY, s.n_seq, 1 });
     }
 
-    if (s.stage == DRAFT) {
-        return nearest ? nearest->cost * std::pow((double) s.n_tokens / nearest->key.n_tokens, 0.8)
-                       : 0.1 * s.n_tokens * guess({ VERIFY, s.n_seq, 1 });
-    }
-
-    const double ratio = (double) (s.n_seq * s.n_tokens) / (nearest->key.n_seq * nearest->key.n_tokens);
-
-    return nearest->cost * std::pow(ratio, ratio > 1.0 ? 0.3 : 0.5);
+    // one with other sequences counts only for lack of a better
+    return std::abs(distances[0] - distances[1]) < 1.0 ? std::min(guesses[0], guesses[1]) : guesses[distances[1] < distances[0]];
 }
 
 common_speculative_costs::estimate common_speculative_costs::get(const shape & s) const {

@@ -56,6 +56,8 @@ private:
 
     const entry * find(const shape & s) const;
 
+    static double scaled(const entry & e, const shape & s);
+
     double cheapest_wider(const shape & s) const;
     double guess(const shape & s) const;
 

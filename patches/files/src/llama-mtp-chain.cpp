@@ -98,6 +98,8 @@ struct chain_graph : llm_graph_mtp_block {
         ggml_tensor * state = inp->states;
 
         with_cache([&](auto * cache) {
+            cache->self_attn_mask.first_read = n_known - 1;
+
             if (n_seqs > 1) {
                 ggml_build_forward_expand(gf, cache->self_k_idxs);
                 ggml_build_forward_expand(gf, cache->self_v_idxs);

@@ -346,18 +346,19 @@ static __global__ void __launch_bounds__(n_threads, row_tiles <= 2 ? 3 : 2) atte
 #endif // AMPERE_MMA_AVAILABLE
 }
 
-// A thread block takes 32 dimensions of a row. Split i goes to warp i % combine_warps, whatever their number.
+// A lane takes `n` dimensions of a row. Split i goes to warp i % combine_warps, whatever their number.
 constexpr int combine_warps = 8;
 
+template <int n>
 static __global__ void __launch_bounds__(combine_warps*WARP_SIZE) combine(
         const float * partial, const float2 * meta, float * dst, const int n_splits) {
-    __shared__ float2 sums[combine_warps][WARP_SIZE];
+    __shared__ float sums[combine_warps][n + 1][WARP_SIZE];
 
     ggml_cuda_pdl_lc();
     ggml_cuda_pdl_sync();
 
-    const int D   = gridDim.y*WARP_SIZE;
-    const int dim = blockIdx.y*WARP_SIZE + threadIdx.x;
+    const int D   = gridDim.y*WARP_SIZE*n;
+    const int dim = (blockIdx.y*WARP_SIZE + threadIdx.x)*n;
     meta    += (int64_t) blockIdx.x*n_splits;
     partial += (int64_t) blockIdx.x*n_splits*D + dim;
 
@@ -367,21 +368,31 @@ static __global__ void __launch_bounds__(combine_warps*WARP_SIZE) combine(
     }
     largest = warp_reduce_max(largest);
 
-    float2 sum = make_float2(0.0f, 0.0f);
+    float sum[n + 1] = {}; // the last is of the weights
 #pragma unroll 4
     for (int split = threadIdx.y; split < n_splits; split += combine_warps) {
+        alignas(n*sizeof(float)) float values[n];
+        ggml_cuda_memcpy_1<sizeof(values)>(values, partial + split*D);
+
         const float w = weight(meta[split].x, largest);
-        sum = make_float2(__fmaf_rn(w, partial[split*D], sum.x), __fmaf_rn(w, meta[split].y, sum.y));
+#pragma unroll
+        for (int i = 0; i <= n; ++i) {
+            sum[i] = __fmaf_rn(w, i < n ? values[i%n] : meta[split].y, sum[i]);
+        }
     }
-    sums[threadIdx.y][threadIdx.x] = sum;
+#pragma unroll
+    for (int i = 0; i <= n; ++i) {
+        sums[threadIdx.y][i][threadIdx.x] = sum[i];
+    }
     __syncthreads();
 
-    if (threadIdx.y == 0) {
+    if (threadIdx.y < n) {
+        float2 total = make_float2(sums[0][threadIdx.y][threadIdx.x], sums[0][n][threadIdx.x]);
 #pragma unroll
         for (int warp = 1; warp < combine_warps; ++warp) {
-            sum = make_float2(__fadd_rn(sum.x, sums[warp][threadIdx.x].x), __fadd_rn(sum.y, sums[warp][threadIdx.x].y));
+            total = make_float2(__fadd_rn(total.x, sums[warp][threadIdx.y][threadIdx.x]), __fadd_rn(total.y, sums[warp][n][threadIdx.x]));
         }
-        dst[(int64_t) blockIdx.x*D + dim] = sum.y > 0.0f ? sum.x/sum.y : 0.0f;
+        dst[(int64_t) blockIdx.x*D + dim + threadIdx.y] = total.y > 0.0f ? total.x/total.y : 0.0f;
     }
 }
 
@@ -395,8 +406,10 @@ static void launch(const fattn_direct_args & a, cudaStream_t stream) {
     const dim3 grid(a.n_kv_heads*((a.n_tokens + a.block_tokens - 1)/a.block_tokens), n_splits, a.n_seqs);
     ggml_cuda_kernel_launch(attend<type, D, row_tiles>, { grid, dim3(WARP_SIZE, n_warps), shared, stream }, a);
     if (a.partial) {
-        const dim3 rows(a.n_seqs*a.n_tokens*a.n_kv_heads*a.gqa, D/WARP_SIZE);
-        ggml_cuda_kernel_launch(combine, { rows, dim3(WARP_SIZE, combine_warps), 0, stream }, a.partial, a.partial_meta, a.dst, n_splits);
+        constexpr int n = std::min(4, D/WARP_SIZE);
+
+        const dim3 rows(a.n_seqs*a.n_tokens*a.n_kv_heads*a.gqa, D/WARP_SIZE/n);
+        ggml_cuda_kernel_launch(combine<n>, { rows, dim3(WARP_SIZE, combine_warps), 0, stream }, a.partial, a.partial_meta, a.dst, n_splits);
     }
 }
 

@@ -11,7 +11,7 @@
 #if __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
 #define WIDE_MAX_RESIDENT 5
 #else
-#define WIDE_MAX_RESIDENT 4 // or it spills
+#define WIDE_MAX_RESIDENT (col_tiles == 4 ? 2 : 4) // or it spills
 #endif // __CUDA_ARCH__ >= GGML_CUDA_CC_HOPPER
 
 // threadIdx.y picks the part, and threadIdx.z the rows. An SM holds `resident` thread blocks.
@@ -22,6 +22,7 @@ ternary_mmv_wide(const ternary_product p) {
     constexpr int warp_rows = row_tiles*TERNARY_TILE_ROWS;
     using stager_t = ternary_stager<type, warp_rows, true>;
     constexpr int warp_bytes = WIDE_STAGES*stager_t::stage_bytes;
+    constexpr bool is_rolled = col_tiles == 3 || (resident > 4 && type != GGML_TYPE_PTQ1_0); // unrolled, these are slower or spill
     static_assert(row_tiles*col_tiles*WARP_SIZE*sizeof(float4) <= warp_bytes, "no room for a warp's sums");
 
     extern __shared__ __align__(16) char shared[];
@@ -36,7 +37,11 @@ ternary_mmv_wide(const ternary_product p) {
     const int n_chunks = p.n_blocks/TERNARY_CHUNK_BLOCKS;
     const auto fetch = [&](int stage, int chunk) {
         if (chunk < n_chunks) {
-            stager.copy(stages + stage*stager_t::stage_bytes, chunk);
+            stager_t now = stager;
+            if (col_tiles > 2) {
+                asm volatile("" : "+r"(now.row_bytes), "+r"(now.rows_left)); // or the rows' addresses are kept, and spilled
+            }
+            now.copy(stages + stage*stager_t::stage_bytes, chunk);
         }
         async_commit();
     };
@@ -69,7 +74,7 @@ ternary_mmv_wide(const ternary_product p) {
 
         async_wait<WIDE_STAGES - 1>();
         __syncwarp();
-#pragma unroll
+#pragma unroll (is_rolled ? 1 : 4)
         for (int b = 0; b < TERNARY_CHUNK_BLOCKS; ++b) {
             ternary_row<type> rows[2*row_tiles];
 #pragma unroll
@@ -147,10 +152,12 @@ static void launch(const ternary_product & p, int n_sms, cudaStream_t stream) {
 
     const int col_tiles = (p.n_cols + TERNARY_TILE_COLS - 1)/TERNARY_TILE_COLS;
 
-    // On a large card the warps mostly wait, so twice as many do better, with all the registers that they can have at once.
-    if (col_tiles != 2 || fills_card(p, n_sms)) {
+    if (lean && col_tiles == 4 && fills_card(p, n_sms)) {
+        launch_as<type, lean ? 2 : 1, 4, lean ? 3 : 2>(p, stream); // a third thread block hides the loads of activations
+    } else if (col_tiles != 2 || fills_card(p, n_sms)) {
         launchers[col_tiles - 1](p, stream);
     } else if (count_warps(p, 1) <= 3*WIDE_WARPS*n_sms) {
+        // On a large card the warps mostly wait, so twice as many do better, with all the registers that they can have at once.
         launch_as<type, 1, 2, 3>(p, stream);
     } else {
         launch_as<type, 1, 2, 5>(p, stream);

@@ -143,8 +143,8 @@ static __global__ void __launch_bounds__(1024) ternary_quantize(const ternary_in
     if (threadIdx.x%lanes == 0) {
         ternary_tile_scales & to = ((ternary_tile_scales *) (tile + TERNARY_TILE_COLS*QK_TERNARY))[threadIdx.x/lanes];
         int * offsets = (int *) &to.offsets[c/2];
-        to.pairs[c/2].offset[c%2] = offsets[c%2] = offsets[2 + c%2] = -sum;
-        to.pairs[c/2].scale[c%2]  = largest/127.0f;
+        to.pairs[c/2].offset[c%2] = offsets[c%2] = offsets[2 + c%2] = TERNARY_BIAS_BITS - sum;
+        to.pairs[c/2].scale[c%2]  = __int_as_float(__float_as_int(largest/127.0f) & ~3);
     }
 #else
     GGML_UNUSED_VARS(in, tiles);

@@ -13,9 +13,13 @@
 #define TERNARY_CHUNK_BLOCKS 4 // blocks of a row that are staged together: the fewest that keep the copies aligned
 #define TERNARY_MAX_PARTS    4
 
+// A small integer, added to the bits of this float, reads as their sum. So a block's sum needs no conversion.
+#define TERNARY_BIAS      12582912.0f
+#define TERNARY_BIAS_BITS 0x4B400000
+
 struct alignas(16) ternary_col_pair {
-    int   offset[2]; // minus the sum of the values, which turns codes into weights
-    float scale[2];
+    int   offset[2]; // the bias, less the sum of the values, which turns codes into weights
+    float scale[2];  // ends in two zero bits, so that its product with the bias is exact
 };
 
 struct ternary_tile_scales {
@@ -157,7 +161,8 @@ static __device__ __forceinline__ void ternary_accumulate(
         }
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            sum[i] = __fmaf_rn(__fmul_rn((i < 2 ? top : bottom).scale[s], scale[i%2]), (float) dot[i], sum[i]);
+            const float scaled = __fmaf_rn(__int_as_float(dot[i]), scale[i%2], __fmul_rn(-TERNARY_BIAS, scale[i%2]));
+            sum[i] = __fmaf_rn((i < 2 ? top : bottom).scale[s], scaled, sum[i]);
         }
     }
 }
