@@ -79,7 +79,7 @@ ON_VULKAN: dict[str, Section] = {
     "speed": vulkan.speed,
     "accuracy": vulkan.accuracy,
     "identity": vulkan.identity,
-    "operations": operations.measure,
+    "operations": operations.on_vulkan,
 }
 OFFERED = {"gpu": ON_GPU, "vulkan": ON_VULKAN, "cpu": ON_CPU}
 FORK_ONLY = {

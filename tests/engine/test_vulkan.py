@@ -21,7 +21,7 @@ from tests.engine.test_replay import outcome
 from tools.engine.invariance import differing_rows
 from tools.engine.lab import SLICE, Lab, run_tool
 from tools.engine.logits import logits, relative_error
-from tools.engine.operations import TARGET, backend_ops
+from tools.engine.operations import ON_VULKAN, TARGET, backend_ops
 from tools.sapling.export import write_random
 from tools.sapling.shapes import BONSAIS
 from tools.tiny_models.families import qwen, shared
@@ -141,8 +141,7 @@ def test_fused_steps_give_the_logits_of_upstreams_operations(lab, monkeypatch):
 
 @really
 def test_attention_in_the_invariant_mode(lab):
-    cases = r"hsk=64,hsv=64,nh=4,.*kv=(113|512|1024),nb=(3|32),mask=1,sinks=0,max_bias=0\.0+,"
-    cases += r"logit_softcap=0\.0+,prec=f32,type_K=q4_0,type_V=q4_0,permute=\[0,1,2,3\]"
+    cases = ON_VULKAN["FLASH_ATTN_EXT"]
     passed, failures = backend_ops(lab.fork, "FLASH_ATTN_EXT", cases, invariant=True)
     assert (failures, passed > 10) == ([], True)
 

@@ -1,8 +1,11 @@
 """Upstream's test-backend-ops on the operations that the patches touch, and the sanitizer."""
 
+import os
 import re
 import shutil
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 from gguf_graft.engine.backends import nvcc
 from gguf_graft.engine.builds import Build
@@ -13,7 +16,7 @@ from tools.record import Report
 
 TARGET = "test-backend-ops"
 TOUCHED = (
-    "GET_ROWS",
+    "GET_ROWS,SET_ROWS,POOL_2D",
     "MUL_MAT,MUL_MAT_HADAMARD",
     "MUL_MAT_ID",
     "MUL_MAT_ADD,MUL_MAT_FUSION,MUL_MAT_ID_FUSION,MUL_MAT_ID_SHARED",
@@ -31,6 +34,22 @@ SANITIZED = {
     r"|(ptq1_0|q2_0|q4_K),type_b=f32,m=(77|141),n=(16|32),k=5120,",
     "MUL_MAT_ID": r"type_a=(ptq1_0|q4_K),type_b=f32,n_mats=4,n_used=2,b=0,m=512,n=(1|4),",
     "FLASH_ATTN_EXT": r"nh=4,nr23=\[6,1\],kv=768,",
+}
+SANITIZERS = ("memcheck", "racecheck", "synccheck")
+
+# A driver takes seconds to compile each shader, so other types and heads are sampled.
+TERNARY = "ptq1_0|pq2_0"
+ON_VULKAN = {
+    "MUL_MAT": f"type_a=({TERNARY}|q2_0|q4_K|q8_0|f16),type_b=f32",
+    "TERNARY_LAYER,DELTA_NET_STEP,POOL_2D": "",
+    "FLASH_ATTN_EXT": r"hsk=64,hsv=64,nh=4,.*kv=(113|512|1024),nb=(3|32),mask=1,sinks=0,"
+    r"max_bias=0\.0+,logit_softcap=0\.0+,prec=f32,type_K=q4_0,type_V=q4_0,permute=\[0,1,2,3\]"
+    r"|hsk=256,.*nh=4,nr23=\[6,1\],kv=768,",
+}
+MATRIX_KINDS = {
+    "the best matrices": (),
+    "KHR matrices": ("GGML_VK_DISABLE_COOPMAT2",),
+    "no matrices": ("GGML_VK_DISABLE_COOPMAT2", "GGML_VK_DISABLE_COOPMAT"),
 }
 
 
@@ -73,7 +92,20 @@ def measure(lab: Lab, report: Report, invariant: bool = True) -> None:
         _record(report, names, [backend_ops(lab.fork, names, invariant=invariant)])
 
 
+def on_vulkan(lab: Lab, report: Report) -> None:
+    """Also as a card without the newer kinds of matrix would run the ternary cases."""
+    for names, parameters in ON_VULKAN.items():
+        _record(report, names, [backend_ops(lab.fork, names, parameters, invariant=True)])
+    for label, switches in MATRIX_KINDS.items():
+        with patch.dict(os.environ, dict.fromkeys(switches, "1")):
+            found = backend_ops(lab.fork, "MUL_MAT,TERNARY_LAYER", TERNARY, invariant=False)
+        _record(report, f"ternary cases, mode off, {label}", [found])
+
+
 def sanitize(lab: Lab, report: Report) -> None:
-    for tool in ("memcheck", "racecheck", "synccheck"):
-        outcomes = [backend_ops(lab.fork, *c, invariant=True, tool=tool) for c in SANITIZED.items()]
-        _record(report, tool, outcomes)
+    def under(tool: str) -> list[tuple[int, list[str]]]:
+        return [backend_ops(lab.fork, *c, invariant=True, tool=tool) for c in SANITIZED.items()]
+
+    with ThreadPoolExecutor() as pool:
+        for tool, outcomes in zip(SANITIZERS, pool.map(under, SANITIZERS), strict=True):
+            _record(report, tool, outcomes)
