@@ -89,6 +89,12 @@ def test_ternary_products(lab, invariant):
 
 
 @really
+def test_a_permuted_input_of_one_column_a_head(lab):
+    cases = r"type_a=f16,type_b=f32,m=1(2[89]|05[67]),n=1,.*per=\[0,2,1,3"
+    assert backend_ops(lab.fork, "MUL_MAT", cases, invariant=True) == (66, [])
+
+
+@really
 @pytest.mark.parametrize("invariant", [True, False])
 def test_the_steps_between_products(lab, invariant):
     passed, failures = backend_ops(lab.fork, "TERNARY_LAYER", "ptq1_0|pq2_0", invariant=invariant)

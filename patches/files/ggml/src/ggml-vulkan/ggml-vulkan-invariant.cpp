@@ -32,7 +32,7 @@ bool ggml_vk_invariant_mul_mat(ggml_backend_vk_context * ctx, vk_context & subct
         mul_mat_vec(ctx, subctx, dst);
         return true;
     }
-    if (columns > STEP && !steps_evenly(ctx, { STEP*input->nb[1], STEP*dst->nb[1] })) {
+    if (columns > STEP && !steps_evenly(ctx, { STEP*input->ne[0]*sizeof(float), STEP*dst->ne[0]*sizeof(float) })) {
         return false;
     }
     for (int64_t first = 0; first < columns; first += STEP) {
