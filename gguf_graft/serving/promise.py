@@ -24,8 +24,8 @@ _CONFIGURED = (
     "exact, or count the memory that they need"
 )
 _ON_VULKAN = (
-    "On Vulkan, drafts and cached prompts changed no reply under a software driver, but that is "
-    "unproven on a card. `graft identity` checks yours"
+    "On Vulkan, drafts and cached prompts changed no reply on one NVIDIA card, but that is "
+    "unproven on others. `graft identity` checks yours"
 )
 
 
