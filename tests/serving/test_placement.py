@@ -97,4 +97,4 @@ def test_a_card_with_kernels_is_not(on, driver, device):
     driver((7, 5))
     served = on(device, 8000, "serve", TRUNK)
     assert "kernels" not in served.err and "--device" not in served.json["command"]
-    assert ("unproven on a card" in served.err) == (device == "Vulkan0")
+    assert ("unproven on others" in served.err) == (device == "Vulkan0")
