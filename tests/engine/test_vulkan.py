@@ -21,7 +21,7 @@ from tests.engine.test_replay import outcome
 from tools.engine.invariance import differing_rows
 from tools.engine.lab import SLICE, Lab, run_tool
 from tools.engine.logits import logits, relative_error
-from tools.engine.operations import ON_VULKAN, TARGET, backend_ops
+from tools.engine.operations import ON_VULKAN, TARGET, TERNARY, backend_ops
 from tools.sapling.export import write_random
 from tools.sapling.shapes import BONSAIS
 from tools.tiny_models.families import qwen, shared
@@ -83,7 +83,7 @@ def lab(tmp_path_factory):
 @really
 @pytest.mark.parametrize("invariant", [True, False])
 def test_ternary_products(lab, invariant):
-    small = r"(ptq1_0|pq2_0).*,m=(\d{1,3}|1029|1280),"
+    small = rf"({TERNARY}).*,m=\d{{1,4}},"
     passed, failures = backend_ops(lab.fork, "MUL_MAT", small, invariant=invariant)
     assert (failures, passed > 40) == ([], True)
 
@@ -97,7 +97,7 @@ def test_a_permuted_input_of_one_column_a_head(lab):
 @really
 @pytest.mark.parametrize("invariant", [True, False])
 def test_the_steps_between_products(lab, invariant):
-    passed, failures = backend_ops(lab.fork, "TERNARY_LAYER", "ptq1_0|pq2_0", invariant=invariant)
+    passed, failures = backend_ops(lab.fork, "TERNARY_LAYER", TERNARY, invariant=invariant)
     assert (failures, passed >= 80) == ([], True)
 
 
