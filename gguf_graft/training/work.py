@@ -85,6 +85,10 @@ class Work:
             yield clock
 
     def remove(self) -> None:
+        """For the first process, which waits for any other that is still leaving the folder."""
+        for lock in list(self.folder.glob("run-[1-9]*.lock")):
+            with filelock.FileLock(lock):
+                pass
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _spent(self, record: Path, purpose: Purpose) -> float:

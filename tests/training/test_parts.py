@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -193,6 +194,14 @@ def test_work_is_never_mixed_with_another_runs(tmp_path):
         with pytest.raises(InputError, match=f"another {cause}"), work.opened(other, 0):
             pass
     assert work.has_replies
+
+
+def test_the_folder_stays_until_the_other_processes_are_done(tmp_path):
+    work = Work(tmp_path / "head.gguf.training")
+    with ThreadPoolExecutor() as pool, work.opened(Purpose("m", "p", None, 512), 1) as clock:
+        assert not wait([pool.submit(work.remove)], timeout=0.3).done
+        clock.note()
+    assert not work.folder.exists()
 
 
 def test_a_folder_of_the_users_is_not_taken_for_work(tmp_path):
