@@ -1,10 +1,11 @@
-"""Hold `graft fit` to the buffers that the server reports, and `graft serve` to a 12 GB card.
+"""Hold `graft fit` to the buffers that the server reports, and `graft serve` to a small card.
 
     python -m tools.bench_fit --server BIN_DIR --model 27b.gguf [--model MORE] --out fit.json
 
 `buffers` compares them for every model, on the card if the build finds one. For `fill`, another
-process takes all but 12 GiB of the card, `serve` chooses the context for the first model, and one
-prompt fills it. A part that runs out of --seconds fails, and keeps what it has measured.
+process takes all but --free GiB of the card, which must be NVIDIA's; `serve` chooses the context
+for the first model, and one prompt fills it. A part that runs out of --seconds fails, and keeps
+what it has measured.
 """
 
 import argparse
@@ -29,11 +30,11 @@ from unittest import mock
 from gguf_graft.engine.builds import Build, open_build
 from gguf_graft.errors import GraftError
 from gguf_graft.host import machine
-from gguf_graft.host.machine import MIB
+from gguf_graft.host.machine import GIB, MIB
 from gguf_graft.results.files import Figure
 from gguf_graft.results.subject import Hardware
 from gguf_graft.serving.client import Client
-from gguf_graft.serving.memory.buffers import Footprint, reported_buffers
+from gguf_graft.serving.memory.buffers import ANY_CARD, Footprint, reported_buffers
 from gguf_graft.serving.memory.fit import find_budget
 from gguf_graft.serving.server import start_server
 from gguf_graft.serving.settings import ServeSettings, serve_settings
@@ -43,7 +44,6 @@ from tools.server_log import REPLIED, read_log
 Row = dict[str, Any]
 
 TOLERANCE = 0.02
-LEFT_FREE = 12 << 30
 REPLY = 64
 
 _CONTEXTS = (8192, 32768, 131072, 262144)
@@ -67,19 +67,20 @@ def compare(settings: ServeSettings, build: Build) -> Row:
     """What `fit` expects beside what the server logs, in MiB."""
     rules = find_budget(settings, build).rules
     parts = Footprint(settings, build=build).parts(settings, rules)
+    parts = [part for part in parts if not part.name.endswith("scratch")]  # which is not logged
     expected = {part.name: (part.card if rules.on_card else part.host) / MIB for part in parts}
     # A mapped file is logged whole, whatever is used of it, and repacked tensors once more.
     loading = ["--fit", "off", "-ngl", "999"] if rules.on_card else ["--load-mode", "none"]
     verbose = ("-lv", "4", "--no-warmup", *loading, *settings.server_args)
     # Whole micro-batches make CUDA load its kernels and fill its pools.
-    length = min(1100, settings.serving.ctx // 2) if rules.on_card else 4
+    length = min(1100, settings.serving.ctx // 2) if machine.cards() and rules.on_card else 4
     free = {"before": free_mib()}
     with start_server(replace(settings, server_args=verbose), build) as server:
         free["loaded"] = free_mib()
         server.client.post("/completion", request(length, 4))
         free["used"] = free_mib()
         log = read_log(server, REPLIED)
-    reported = reported_buffers(log, r"CUDA\d+" if rules.on_card else r"CPU\w*|AMX")
+    reported = reported_buffers(log, ANY_CARD if rules.on_card else r"CPU\w*|AMX")
     total = sum(size for _, size in reported)
     return {
         "fit_mib": round(sum(expected.values()), 2),
@@ -98,7 +99,7 @@ def compare_all(model: Path, build: Build, deadline: float) -> Iterator[Row]:
     contexts = [ctx for ctx in _CONTEXTS if ctx <= trained]
     contexts = contexts if len(contexts) > 1 else [trained // 4, trained]
     cases: list[tuple[Row, dict[str, str]]] = [({"ctx": ctx}, {}) for ctx in contexts]
-    if build.devices():
+    if any(name.startswith("CUDA") for name in build.devices()):
         cases.append(({"ctx": contexts[-2], "cache_type": "q4_0"}, _UPSTREAM))
     cases.append(({"ctx": contexts[0], "cache_type": "q8_0", "draft": 0}, {}))
     if usual.has_head:
@@ -117,7 +118,7 @@ def compare_all(model: Path, build: Build, deadline: float) -> Iterator[Row]:
         yield row
 
 
-def _hold(parent: Connection) -> None:
+def _hold(parent: Connection, left: int) -> None:
     driver = ctypes.CDLL("libcuda.so.1")
     context, block = ctypes.c_void_p(), ctypes.c_uint64()
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
@@ -128,7 +129,7 @@ def _hold(parent: Connection) -> None:
 
     def spare() -> int:
         call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-        return free.value - LEFT_FREE
+        return free.value - left
 
     call("cuInit", 0)
     call("cuDevicePrimaryCtxRetain", ctypes.byref(context), 0)
@@ -140,10 +141,11 @@ def _hold(parent: Connection) -> None:
 
 
 @contextmanager
-def small_card() -> Iterator[int]:
-    """Another process holds all but `LEFT_FREE` bytes of the card. Gives what it left."""
+def small_card(left: int) -> Iterator[int]:
+    """Another process holds all but `left` bytes of the card. Gives what it really left."""
     ours, theirs = multiprocessing.Pipe()
-    holder = multiprocessing.get_context("spawn").Process(target=_hold, args=[theirs], daemon=True)
+    spawning = multiprocessing.get_context("spawn")
+    holder = spawning.Process(target=_hold, args=[theirs, left], daemon=True)
     holder.start()
     theirs.close()
     try:
@@ -198,26 +200,27 @@ def fill(model: Path, build: Build, options: Sequence[str], deadline: float) -> 
     return row | {
         "passed": is_whole and bool(timings.get("draft_n")) == bool(state["settings"]["draft"]),
         "ctx": ctx,
+        "layers_on_card": next(iter(re.findall(r"offloaded (\d+/\d+) layers", log)), None),
         "least_free_mib": min((free for *_, free in trace if free is not None), default=None),
         "reported_mib": round(sum(size for _, size in reported_buffers(log)), 2),
         "timings": timings,
         "fit": {**state["fit"], "model": model.name},
         "seconds_tokens_free_mib": trace,
-        "log": buffer_lines(log) + re.findall(r"(?m)^.*(?:CUDA error|out of memory).*$", log),
+        "log": buffer_lines(log)
+        + re.findall(r"(?m)^.*(?:CUDA error|out of memory|OutOfDeviceMemory).*$", log),
     }
 
 
-def fill_small_card(model: Path, build: Build, options: list[str], deadline: float) -> Row:
-    with small_card() as left:
-        row: Row = {"left_free_mib": left // MIB}
-        with graft_serve(model, build, ["--ctx", "256k", "--draft", "7", "--dry-run"]) as state:
-            row["refusal_of_256k_with_draft_7"] = refusal = state.get("error")
-        row["attempts"] = [first := fill(model, build, options, deadline)]
+def fill_small_card(
+    model: Path, build: Build, options: list[str], free: int, deadline: float
+) -> Row:
+    with small_card(free) as left:
+        attempts = [first := fill(model, build, options, deadline)]
         # If it did not fit after all, a shorter context shows what it really takes.
         if not first["passed"] and time.monotonic() < deadline:
             shorter = ["--ctx", str(first.get("ctx", _CONTEXTS[-1]) // 2)]
-            row["attempts"].append(fill(model, build, options + shorter, deadline))
-    return {"passed": first["passed"] and "more than the" in str(refusal), **row}
+            attempts.append(fill(model, build, options + shorter, deadline))
+    return {"passed": first["passed"], "left_free_mib": left // MIB, "attempts": attempts}
 
 
 def show(row: Row) -> None:
@@ -236,7 +239,12 @@ def figures(samples: Row) -> list[Figure]:
             figure("largest error, %", 100 * max(known, default=0), f"<= {100 * TOLERANCE:g}"),
         ]
     if "fill" in samples:
-        found.append(figure("fills that fail", int(not samples["fill"]["passed"]), "== 0"))
+        first = samples["fill"]["attempts"][0]
+        found.append(figure("fills that fail", int(not first["passed"]), "== 0"))
+        if first["passed"]:
+            promised = first["fit"]["budget"]["reserved"] // MIB
+            found.append(figure("the context that `serve` chose", first["ctx"]))
+            found.append(figure("least free, MiB", first["least_free_mib"], f">= {promised}"))
     return found
 
 
@@ -249,14 +257,18 @@ def main() -> None:
     parser.add_argument("--out", required=True, type=Path, metavar="FILE")
     parser.add_argument("--only", choices=["buffers", "fill"])
     parser.add_argument("--draft", metavar="N", help="for the fill; by default, serve's choice")
+    parser.add_argument("--margin", metavar="SIZE", help="for the fill; by default, serve's choice")
+    parser.add_argument("--free", type=float, default=12, metavar="GIB", help="for the fill (12)")
     parser.add_argument("--seconds", type=float, default=135, help="for each part (135)")
     args = parser.parse_args()
     build, cards = args.server, args.server.cards()
     if args.only == "fill" and not cards:
         parser.error("the build finds no card to fill")
-    draft = ["--draft", args.draft] if args.draft else []
+    options = ["--draft", args.draft] if args.draft else []
+    options += ["--margin", args.margin] if args.margin else []
     words = [word for model in args.model for word in ("--model", model.name)]
-    words += [*draft, *(["--only", args.only] if args.only else [])]
+    words += [*options, *(["--free", f"{args.free:g}"] if args.only != "buffers" else [])]
+    words += ["--only", args.only] if args.only else []
     command = f"python -m tools.bench_fit --server BIN_DIR {shlex.join(words)} --out FILE"
     label = build.label if build.manifest else "not built by graft"
     rows: list[Row] = []
@@ -277,7 +289,8 @@ def main() -> None:
             show(row)
             save()
     if cards and args.only != "buffers":
-        filled = fill_small_card(args.model[0], build, draft, time.monotonic() + args.seconds)
+        deadline = time.monotonic() + args.seconds
+        filled = fill_small_card(args.model[0], build, options, round(args.free * GIB), deadline)
         report.samples["fill"] = filled
         save()
         for row in (*filled["attempts"], filled):

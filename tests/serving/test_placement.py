@@ -51,6 +51,25 @@ def test_8_gb_beside_a_desktop_hold_the_model_and_its_drafts(command, big):
     assert report["ctx"] >= 49_152
 
 
+def test_so_they_do_through_vulkan(on, big):
+    report = on("Vulkan0", 8192, "serve", big).json["fit"]
+    assert (report["margin"], report["gpu_layers"]) == (512 << 20, None)
+    assert report["ctx"] >= 49_152 and report["draft"]
+
+
+@pytest.mark.parametrize(
+    ("cache", "copies"), [("q4_0", [0, 0]), ("q8_0", [256, 256]), ("f16", [256, 0])]
+)
+def test_vulkan_copies_some_caches_outside_the_compute_buffer(on, big, cache, copies):
+    def mib(device):
+        parts = on(device, 24000, "fit", big, "-c", "64k", "--cache-type", cache).json["parts"]
+        return {part["name"]: part["card"] >> 20 for part in parts}
+
+    found, partial_sums = mib("Vulkan0"), 24
+    assert [found["scratch"] - partial_sums, found["draft scratch"] - partial_sums] == copies
+    assert found["compute"] < 256 and "scratch" not in mib("CUDA0")
+
+
 def test_a_small_card_keeps_as_few_blocks_as_it_must_on_the_cpu(on, big):
     served = on("CUDA0", 5000, "serve", big)
     layers = int(value(served, "-ngl"))

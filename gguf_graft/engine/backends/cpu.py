@@ -26,6 +26,8 @@ class Backend:
     """Whether all of the fork's promise of exact replies is made here."""
     replay_source = "src/llama-delta-steps.cpp"
     """The fork's file with which a delta net's tokens are undone here by replay."""
+    has_scratch = False
+    """Whether attention works in memory of its own, outside the compute buffer."""
 
     def cards(self) -> list[Card]:
         """Those that its driver reports."""

@@ -26,6 +26,7 @@ class Vulkan(Backend):
     compiler_memory = 2.5 * GIB
     keeps_promise = False
     replay_source = "ggml/src/ggml-vulkan/ggml-vulkan-delta-step.cpp"
+    has_scratch = True
 
     def cards(self) -> list[Card]:
         """Not those within a processor, which may be slower than it. What is free is not known."""

@@ -11,11 +11,12 @@ from gguf_graft.format.header import padded
 from gguf_graft.format.types import BY_NAME
 from gguf_graft.serving.memory.asking import SOURCE_FILE, Answer, Sizes, ask_engine
 from gguf_graft.serving.memory.geometry import OUTPUT, TABLE, Block, Geometry
-from gguf_graft.serving.memory.graphs import Pass, head_buffers, trunk_buffers
+from gguf_graft.serving.memory.graphs import Pass, attention_scratch, head_buffers, trunk_buffers
 from gguf_graft.serving.settings import MAX_INVARIANT_DRAFT, ServeSettings
 from gguf_graft.storage import Model, Tensor, open_model
 
 CELL_STEP = 256
+ANY_CARD = r"CUDA\d+|Vulkan\d+"
 
 _BATCH, _MICRO_BATCH, _HEAD_MICRO_BATCH = 2048, 512, 128
 _ALIGNMENT = 128
@@ -42,6 +43,8 @@ class Rules:
     """graft's fork, which gives a model's own head a small micro-batch."""
     replays: bool = True
     """graft's fork, since it undoes a delta net's tokens by replay, and drafts in one graph."""
+    scratch: bool = False
+    """Vulkan, whose attention works outside the compute buffer."""
 
 
 class Footprint:
@@ -139,6 +142,7 @@ class Footprint:
             keeps_all_rows=settings.invariant or kind in ("head", "sidecar"),
             streams=settings.streams,
             slots=slots,
+            scratch=rules.scratch,
         )
         if settings.shares and rules.replays:  # a batch is one prompt's, or is narrow
             widest = max(MAX_INVARIANT_DRAFT + 1, run.outputs // slots)
@@ -158,6 +162,8 @@ class Footprint:
                 lambda blocks: slots * run.snapshots * _state(target, blocks, recorded=replays),
             ),
             Part("compute", card, host),
+            # A prompt's attention is lent to the card for the blocks on the CPU too.
+            Part("scratch", attention_scratch(target, target.trunk, run), 0),
             Part("logits", 0, 4 * target.vocabulary * slots * (2 if kind else 1)),
         ]
         if kind:
@@ -178,13 +184,15 @@ class Footprint:
                 parts.append(
                     placed("drafter weights", *_weights(drafter, rules, with_head=is_head))
                 )
-            cache = _cache(drafter, drafter.head if is_head else drafter.trunk, run)
+            drafting = drafter.head if is_head else drafter.trunk
+            cache = _cache(drafter, drafting, run)
             cache += 0 if is_head else slots * _state(drafter, drafter.trunk)
             taps = 1 if is_head else len(drafter.model.metadata.integers(_taps_key(drafter)))
             hidden = 4 * target.width * (batch + slots) * taps
             parts += [
                 placed("draft cache", cache, 0, depth if kind == "head" else first),
                 Part("draft compute", *(head_buffers if is_head else trunk_buffers)(drafter, run)),
+                Part("draft scratch", attention_scratch(drafter, drafting, run), 0),
                 # Where there is no card, the rows go to a buffer that is made on first use.
                 placed("hidden states", hidden if rules.on_card else 0),
             ]
@@ -212,7 +220,7 @@ def _corrected(parts: list[Part], sizes: Sizes, rules: Rules) -> list[Part]:
     return found
 
 
-def reported_buffers(log: str, device: str = r"CUDA\d+") -> list[tuple[str, float]]:
+def reported_buffers(log: str, device: str = ANY_CARD) -> list[tuple[str, float]]:
     """The kinds and MiB of one device's buffers, from the log of a server run with `-lv 4`.
 
     A context announces its compute buffer again at each new plan, without saying who it is. That

@@ -25,6 +25,7 @@ _SLOT_MARGIN = 32 * MIB  # for the further graphs that the card captures
 _DOUBT_MARGIN = 256 * MIB
 _UNKNOWN_MARGIN = 1024 * MIB  # llama-server's own, within which it moves no layer to the CPU
 
+_ON_EACH_CARD = ("compute", "scratch")
 _SMALLER_CACHES: dict[str, tuple[CacheType, ...]] = {"f16": ("q8_0", "q4_0"), "q8_0": ("q4_0",)}
 _UNMODELLED = (
     *("--device", "--override-tensor", "--cpu-moe", "--n-cpu-moe", "--no-kv-offload", "--rpc"),
@@ -142,7 +143,7 @@ def find_budget(
     return Budget(
         sum(card.free for card in cards),
         f"free on {' and '.join(card.name for card in cards)}",
-        Rules(True, is_direct, is_fork, replays(backend)),
+        Rules(True, is_direct, is_fork, replays(backend), backend.has_scratch),
         backend.overhead(started=build is not None) * len(cards),
         len(cards),
         usual if settings.margin is None else settings.margin,
@@ -218,7 +219,7 @@ def spilled(
         report = fit_request(chosen, footprint, budget)
     else:
         chosen = replace(sized, server_args=("--device", "none", *sized.server_args))
-        rules = replace(budget.rules, on_card=False, direct_attention=False)
+        rules = replace(budget.rules, on_card=False, direct_attention=False, scratch=False)
         report = fit_request(chosen, footprint, _host_budget(rules))
     has_room = sum(part.host for part in report.parts) <= machine.usable_memory()
     return (chosen, report) if has_room else None
@@ -246,8 +247,7 @@ def _host_budget(rules: Rules) -> Budget:
 def _total(parts: list[Part], budget: Budget) -> int:
     if not budget.rules.on_card:
         return sum(part.host for part in parts)
-    # Every card has a compute buffer of its own.
-    return sum(part.card * (budget.cards if part.name == "compute" else 1) for part in parts)
+    return sum(part.card * (budget.cards if part.name in _ON_EACH_CARD else 1) for part in parts)
 
 
 def _savings(settings: ServeSettings, footprint: Footprint) -> Iterator[tuple[str, ServeSettings]]:

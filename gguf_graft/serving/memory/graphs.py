@@ -5,6 +5,8 @@ for other architectures.
 Steps that take no memory and shorten no tensor's life are left out.
 """
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from gguf_graft.serving.memory.allocator import Graph, Node
@@ -13,6 +15,9 @@ from gguf_graft.serving.memory.geometry import OUTPUT, TABLE, Block, Geometry
 _FLOAT = 4
 _HALF = 2
 _UNQUANTIZED = ("f16", "bf16", "f32")
+# The caches that Vulkan copies, and from which batch on. Those of halves, only on AMD's cards.
+_COPIED_FROM = {("q8_0", "q8_0"): 64, ("f16", "f16"): 256, ("bf16", "bf16"): 256}
+_SPLIT_CELLS, _SPLIT_TOKENS = 512, 8
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,8 @@ class Pass:
     """Each brings its own recurrent state to the batch."""
     replays: bool = False
     """A delta net is one step, which works on its state in place."""
+    scratch: bool = False
+    """Attention works outside the compute buffer, as on Vulkan."""
 
 
 def trunk_buffers(geometry: Geometry, run: Pass) -> tuple[int, int]:
@@ -61,6 +68,18 @@ def head_buffers(geometry: Geometry, run: Pass) -> tuple[int, int]:
     # A draft vocabulary's logits are spread over whole rows, whose room is held from the start.
     blank = Node(_FLOAT * geometry.vocabulary * run.outputs, role="input")
     return sketch.finish(hidden, *[blank] * ("nextn.d2t" in block.tensors), crop=True)
+
+
+def attention_scratch(geometry: Geometry, blocks: Iterable[Block], run: Pass) -> int:
+    """On Vulkan: a block's cache as halves for a prompt, and a small batch's partial sums."""
+    is_copied = run.tokens >= _COPIED_FROM.get(run.cache_types, math.inf)
+
+    def taken(block: Block) -> int:
+        copy = _HALF * run.cells * block.kv_heads * (geometry.key_size + geometry.value_size)
+        sums = _FLOAT * _SPLIT_TOKENS * block.heads * (geometry.value_size + 2)
+        return run.streams * (is_copied * copy + sums * math.ceil(run.cells / _SPLIT_CELLS))
+
+    return max((taken(block) for block in blocks if run.scratch and block.kv_heads), default=0)
 
 
 def _same(node: Node, *others: Node) -> Node:
@@ -198,7 +217,7 @@ class _Sketch:
             and 4 <= shares <= 48
             and run.cache_types in (("q4_0", "q4_0"), ("q8_0", "q8_0"))
         )
-        if is_direct or not run.on_card:
+        if is_direct or run.scratch or not run.on_card:
             return 0
         unpacked = (
             size for size, kind in zip(sizes, run.cache_types, strict=True) if kind != "f16"
