@@ -79,9 +79,12 @@ ON_VULKAN: dict[str, Section] = {
     "speed": vulkan.speed,
     "accuracy": vulkan.accuracy,
     "identity": vulkan.identity,
-    "operations": operations.on_vulkan,
+    "operations": operations.whole,
+    "operations-mode-off": partial(operations.whole, invariant=False),
+    "matrix-kinds": operations.matrix_kinds,
 }
 OFFERED = {"gpu": ON_GPU, "vulkan": ON_VULKAN, "cpu": ON_CPU}
+SECTIONS = [*ON_GPU | ON_VULKAN]
 FORK_ONLY = {
     "memory",
     "bandwidth",
@@ -89,6 +92,7 @@ FORK_ONLY = {
     "smollm2-vocabulary",
     "operations",
     "operations-mode-off",
+    "matrix-kinds",
     "sanitizer",
     "batches-small",
     "served-deep",
@@ -153,7 +157,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(ON_GPU))
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
     parser.add_argument("--cpu", action="store_true", help="build for the CPU even with a card")
     parser.add_argument("--vulkan", action="store_true", help="build for Vulkan")
     parser.add_argument("--fork", type=Path, help="a finished build of the fork")
@@ -161,7 +165,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--models", type=Path, help="keep the model files here, and reuse them")
     parser.add_argument("--out", type=Path, default=ROOT / "results")
     args = parser.parse_args(arguments)
-    if unknown := set(args.sections) - set(ON_GPU):
+    if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"no section is called {', '.join(sorted(unknown))}")
 
     backend = {"cpu": args.cpu, "vulkan": args.vulkan}
@@ -172,9 +176,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if fork.devices() != stock.devices():
         parser.error("the two builds do not see the same devices")
     if unsuited := set(args.sections) - set(offered):
-        parser.error(
-            f"{', '.join(sorted(unsuited))} needs a GPU with CUDA, and this build has none"
-        )
+        needed = "CUDA" if (name := min(unsuited)) in ON_GPU else "Vulkan"
+        parser.error(f"{name} needs a GPU with {needed}, and this build has none")
 
     sections = {name: offered[name] for name in args.sections or offered}
     command = ["python -m tools.bench_engine", *args.sections, *[f"--{place}"] * (place != "gpu")]

@@ -18,10 +18,11 @@ from gguf_graft.measure.bindings.numerics import WIDEST, check_numerics
 from gguf_graft.serving.settings import serve_settings
 from tests.builders import on_platforms
 from tests.engine.test_replay import outcome
+from tools.bench_fit import compare
 from tools.engine.invariance import differing_rows
 from tools.engine.lab import SLICE, Lab, run_tool
 from tools.engine.logits import logits, relative_error
-from tools.engine.operations import ON_VULKAN, TARGET, TERNARY, backend_ops
+from tools.engine.operations import TARGET, TERNARY, backend_ops
 from tools.sapling.export import write_random
 from tools.sapling.shapes import BONSAIS
 from tools.tiny_models.families import qwen, shared
@@ -147,7 +148,11 @@ def test_fused_steps_give_the_logits_of_upstreams_operations(lab, monkeypatch):
 
 @really
 def test_attention_in_the_invariant_mode(lab):
-    cases = ON_VULKAN["FLASH_ATTN_EXT"]
+    cases = (
+        r"hsk=64,hsv=64,nh=4,.*kv=(113|512|1024),nb=(3|32),mask=1,sinks=0,max_bias=0\.0+,"
+        r"logit_softcap=0\.0+,prec=f32,type_K=q4_0,type_V=q4_0,permute=\[0,1,2,3\]"
+        r"|hsk=256,.*nh=4,nr23=\[6,1\],kv=768,"
+    )
     passed, failures = backend_ops(lab.fork, "FLASH_ATTN_EXT", cases, invariant=True)
     assert (failures, passed > 10) == ([], True)
 
@@ -175,6 +180,29 @@ def test_drafts_and_cached_prompts_change_no_token(lab, command, layers):
     words += ["--ctx", 512, "--prompts", 1, "--tokens", 24, "--draft", 3, "--", "-ngl", layers]
     report = command(*words).json
     assert report["passed"] and report["resumed"] and report["drafted"][0]["acceptance"] > 0.2
+
+
+@really
+@pytest.mark.parametrize("cache", ["q4_0", "q8_0", "f16"])
+def test_fit_is_within_2_percent_of_the_servers_buffers(lab, cache):
+    settings = serve_settings(lab.sapling_graft("PTQ1_0"), ctx=32768, cache_type=cache)
+    assert abs(compare(settings, lab.fork)["error"]) < 0.02
+
+
+@really
+@pytest.mark.parametrize("cache", ["q4_0", "q8_0"])
+def test_fit_counts_the_scratch_that_attention_takes(lab, command, monkeypatch, cache):
+    if "llvmpipe" not in lab.fork.devices()[0]:
+        pytest.skip("a card may take less")
+    model = lab.sapling("PTQ1_0")
+    words = ["fit", model, "--server", lab.fork.bin_dir, "-c", 1024, "--cache-type", cache]
+    parts = {part["name"]: part["card"] for part in command(*words, "--json").json["parts"]}
+
+    monkeypatch.setenv("GGML_VK_MEMORY_LOGGER", "1")
+    filling = ("-d", 1016, "-p", 8, "-n", 0, "-r", 1, "-fa", 1, "-ctk", cache, "-ctv", cache)
+    log = run_tool(lab.fork, "llama-bench", "-m", model, *filling).stderr
+    last = dict(re.findall(r"preallocate_buffers\((x|split_k)_size: (\d+)", log))
+    assert sum(map(int, last.values())) == pytest.approx(parts["scratch"], abs=2048)
 
 
 @really

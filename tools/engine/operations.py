@@ -1,10 +1,11 @@
-"""Upstream's test-backend-ops on the operations that the patches touch, and the sanitizer."""
+"""Upstream's test-backend-ops: on CUDA what the patches touch, on Vulkan all; and the sanitizer."""
 
 import os
 import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest.mock import patch
 
 from gguf_graft.engine.backends import nvcc
@@ -37,19 +38,15 @@ SANITIZED = {
 }
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 
-# A driver takes seconds to compile each shader, so other types and heads are sampled.
 TERNARY = "ptq1_0|pq2_0"
-ON_VULKAN = {
-    "MUL_MAT": f"type_a=({TERNARY}|q2_0|q4_K|q8_0|f16),type_b=f32",
-    "TERNARY_LAYER,DELTA_NET_STEP,POOL_2D": "",
-    "FLASH_ATTN_EXT": r"hsk=64,hsv=64,nh=4,.*kv=(113|512|1024),nb=(3|32),mask=1,sinks=0,"
-    r"max_bias=0\.0+,logit_softcap=0\.0+,prec=f32,type_K=q4_0,type_V=q4_0,permute=\[0,1,2,3\]"
-    r"|hsk=256,.*nh=4,nr23=\[6,1\],kv=768,",
-}
+# Parameters that divide all cases among processes. Attention's, with a head size, take longest.
+SHARES = ("^hsk=1", "^hsk=[23]", "^hsk=[4-9]", "^(?!hsk=[1-9])")
+_NO_MATRICES = ("GGML_VK_DISABLE_COOPMAT2", "GGML_VK_DISABLE_COOPMAT")
 MATRIX_KINDS = {
     "the best matrices": (),
     "KHR matrices": ("GGML_VK_DISABLE_COOPMAT2",),
-    "no matrices": ("GGML_VK_DISABLE_COOPMAT2", "GGML_VK_DISABLE_COOPMAT"),
+    "no matrices": _NO_MATRICES,
+    "no integer dot products either": (*_NO_MATRICES, "GGML_VK_DISABLE_INTEGER_DOT_PRODUCT"),
 }
 
 
@@ -92,14 +89,19 @@ def measure(lab: Lab, report: Report, invariant: bool = True) -> None:
         _record(report, names, [backend_ops(lab.fork, names, invariant=invariant)])
 
 
-def on_vulkan(lab: Lab, report: Report) -> None:
-    """Also as a card without the newer kinds of matrix would run the ternary cases."""
-    for names, parameters in ON_VULKAN.items():
-        _record(report, names, [backend_ops(lab.fork, names, parameters, invariant=True)])
+def whole(lab: Lab, report: Report, invariant: bool = True) -> None:
+    """A driver takes seconds to compile each of thousands of shaders, and may do one at a time."""
+    with ThreadPoolExecutor() as pool:
+        found = pool.map(partial(backend_ops, lab.fork, ".", invariant=invariant), SHARES)
+        _record(report, "all operations", list(found))
+
+
+def matrix_kinds(lab: Lab, report: Report) -> None:
+    """The ternary cases, also as a card without the newer kinds of matrix would run them."""
     for label, switches in MATRIX_KINDS.items():
         with patch.dict(os.environ, dict.fromkeys(switches, "1")):
             found = backend_ops(lab.fork, "MUL_MAT,TERNARY_LAYER", TERNARY, invariant=False)
-        _record(report, f"ternary cases, mode off, {label}", [found])
+        _record(report, label, [found])
 
 
 def sanitize(lab: Lab, report: Report) -> None:

@@ -10,7 +10,7 @@ from tools.record import Report
 
 
 def speed(lab: Lab, report: Report) -> None:
-    options = ("-p", 512, "-n", 64, "-r", 3)
+    options = ("-p", 512, "-n", 64, "-r", 3, "-d", "0,32768")
     found = {label: bench(build, model, *options) for label, build, model in contenders(lab)}
     compare(report, found, {"decode at 0": ">= 1.3", "prefill at 0": ">= 1"})
 
@@ -19,7 +19,8 @@ def speed(lab: Lab, report: Report) -> None:
 
 
 def accuracy(lab: Lab, report: Report) -> None:
-    beside_stock(lab, report, "decode", tokens=32, width=8)
+    for width in (4, 8):
+        beside_stock(lab, report, f"a batch of {width}", tokens=32, width=width)
     beside_stock(lab, report, "prefill", tokens=512, width=512)
 
 
